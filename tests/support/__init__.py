@@ -1,0 +1,20 @@
+"""The test cluster and its helpers. docs/testing.md is the manual."""
+
+from .base import CHECKOUT, VENV_BIN, VENV_SETUP, Unavailable, need, wait_for
+from .cluster import Cluster
+from .controller import Local
+from .networks import FABRIC, MGMT, Network
+
+__all__ = [
+    "CHECKOUT",
+    "FABRIC",
+    "MGMT",
+    "VENV_BIN",
+    "VENV_SETUP",
+    "Cluster",
+    "Local",
+    "Network",
+    "Unavailable",
+    "need",
+    "wait_for",
+]
