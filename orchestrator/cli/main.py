@@ -1,0 +1,128 @@
+"""`orch` itself: the list of commands, and the one place where failures become messages and exit codes."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from orchestrator import __version__
+from orchestrator.errors import OrchError
+
+# A command's module, `orchestrator.cli.<name>`, is imported only when it is used, and has a function `command`.
+PANELS = {
+    "Prepare": {
+        "init": "Discover hosts and write a commented inventory.",
+        "discover": "Show each node's NICs, HCAs, GPUs and topology.",
+        "doctor": "Check GPUs, hosts, network and the job's environment.",
+        "plan": "Show each node's variables, each with its reason.",
+        "templates": "List the job templates, or show one.",
+        "inventory": "Show or export an inventory, or print its schema.",
+    },
+    "Train": {
+        "up": "Plan, start on every node at once, and follow.",
+        "status": "Show the state of a run and of its nodes.",
+        "logs": "Show or collect a run's merged logs.",
+        "down": "Stop a run on every node.",
+        "restart": "Plan afresh and start a run's next attempt.",
+        "fetch": "Bring files back from each node.",
+        "runs": "List runs.",
+        "clean": "Remove old runs here and on the nodes.",
+    },
+    "Understand": {
+        "why": "Say what failed first, why, and how to fix it.",
+        "stacks": "Show where every rank stands.",
+        "top": "Watch GPUs, network and training progress.",
+        "report": "Write an HTML report of a run or a benchmark.",
+        "rccl-bench": "Measure collective bandwidth; find the slow node or link.",
+    },
+    "Provision": {
+        "exec": "Run a command on every node.",
+        "play": "Run a playbook.",
+    },
+}
+
+
+class Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for commands in PANELS.values() for name in commands]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        """A stand-in, good for listing and completing names."""
+        for panel, commands in PANELS.items():
+            if cmd_name in commands:
+                return TyperCommand(cmd_name, help=commands[cmd_name], rich_help_panel=panel)
+        return None
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if self.get_command(ctx, args[0]):
+            return args[0], load_command(args[0]), args[1:]
+        if ctx.resilient_parsing:
+            return None, None, args[1:]
+        from orchestrator.text import suggestion
+
+        return ctx.fail(f'No such command "{args[0]}". {suggestion(args[0], self.list_commands(ctx))}')
+
+
+class Command(TyperCommand):
+    """Keeps the words after `--` apart from the other arguments; `options.trailing_words` returns them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args and self.context_settings.get("obj") == "trailing":
+            cut = args.index("--")
+            args, ctx.meta["trailing"] = args[:cut], args[cut + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def load_command(name: str) -> Any:
+    module = importlib.import_module(f"orchestrator.cli.{name.replace('-', '_')}")
+    settings = {"obj": "trailing"} if getattr(module, "TAKES_TRAILING_WORDS", False) else {}
+    single = typer.Typer(add_completion=False)
+    single.command(name, cls=Command, context_settings=settings)(module.command)
+    return typer.main.get_command(single)
+
+
+app = typer.Typer(
+    cls=Commands,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"orch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def orch(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Multi-node GPU training over SSH, from host names alone.
+
+    Start with `orch init gpu1 gpu2`, then `orch up -- torchrun train.py`.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="orch")
+    except OrchError as error:
+        _fail(error)
+    except OSError as error:
+        _fail(OrchError(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
+
+
+def _fail(error: OrchError) -> None:
+    if os.environ.get("ORCH_DEBUG"):
+        raise error
+    from orchestrator.cli import console
+
+    console.show_error(error)
+    sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Health checks, failure verdicts and stacks."""

@@ -1,0 +1,58 @@
+"""Where orch keeps things on the controller, and how it writes them: private, atomic and versioned."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import OrchError
+
+FORMAT = 1
+
+
+def home() -> Path:
+    return Path(os.environ.get("ORCH_HOME") or "~/.local/state/orch").expanduser().absolute()
+
+
+def shipped(folder: str) -> Path:
+    """`inventories`, `templates` or `playbooks`: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).parent
+    installed = package / "shipped" / folder
+    return installed if installed.is_dir() else package.parent / folder
+
+
+def make_private_dir(path: Path) -> Path:
+    if not path.is_dir():
+        make_private_dir(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    make_private_dir(path.parent)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            file.write(json.dumps({**record, "format": FORMAT}) + "\n")
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """The record without its format key, or None where there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise OrchError(f"{path}: this record is damaged", "Restore the file, or delete its folder.")
+    if record.pop("format") > FORMAT:
+        raise OrchError(f"{path}: written by a newer orch", "Upgrade orch to read it.")
+    return record

@@ -1,0 +1,73 @@
+"""What an inventory means, once read. Precedence is already applied: each Node holds its final settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    host: str
+    user: str | None = None
+    port: int | None = None
+    key: str | None = None
+    jump: str | None = None  # as ProxyJump: [user@]host[:port], comma-separated for a chain
+    connection: str = "ssh"  # ssh, openssh or local
+    python: str | None = None
+    state_dir: str | None = None
+    nic: tuple[str, ...] = ()  # names or CIDRs; empty means discover
+    hcas: tuple[str, ...] | None = None  # None means discover; empty turns RDMA off
+    gid_index: int | None = None
+    nproc_per_node: int | None = None
+    workdir: str | None = None  # None is the login's home; a relative path starts there
+    env: dict[str, str] = field(default_factory=dict)  # defaults < job < node < command line
+    groups: tuple[str, ...] = ()
+    vars: dict[str, Any] = field(default_factory=dict)
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class Container:
+    image: str | None = None
+    name: str | None = None  # a running container to enter, in place of an image
+    runtime: str | None = None
+    volumes: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """The job's `workdir`, `env` and `nproc_per_node` are folded into each Node. Times are seconds; None is off."""
+
+    name: str = "job"
+    command: str | tuple[str, ...] | None = None  # shell text or an argument vector; with a template, extra arguments
+    template: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    setup: str | None = None
+    secrets: tuple[str, ...] = ()
+    sync: tuple[str, ...] = ()
+    container: Container | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    restarts: int = 0
+    hang_timeout: float | None = None
+    peer_timeout: float | None = 300.0
+    stop_grace: float | None = 35.0
+    base_dir: str = "."  # absolute folder of the file that defined the job; `sync` and template paths start here
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: tuple[Node, ...]  # in rank order, spares included
+    job: Job = field(default_factory=Job)
+    source: str = ""  # the inventory's absolute path, or the host list as typed
+
+    @property
+    def active(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if not node.spare)
+
+    @property
+    def spares(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.spare)

@@ -1,0 +1,165 @@
+"""Serves one controller over stdin and stdout.
+
+A request names an operation as `module.function` of this package. The function runs in a thread of its own as
+`function(call, **arguments)`, and what it returns is the reply. When the controller goes away, every call is
+cancelled and the helper ends; only supervisors outlive it.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import threading
+import time
+from _queue import SimpleQueue
+
+from . import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+_CLEAN_UP_SECONDS = 30.0
+
+
+class Refusal(Exception):
+    """An expected failure, worded for the user."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Call:
+    """One request, as its operation sees it."""
+
+    def __init__(self, helper: Helper, number: int, blob: bytes) -> None:
+        self.blob = blob
+        self.state_dir = helper.state_dir
+        self.cancelled = threading.Event()
+        self._helper = helper
+        self._number = number
+        self._inbox: SimpleQueue[tuple[Any, bytes] | None] = SimpleQueue()
+        self._on_cancel: list[Callable[[], object]] = []
+
+    def emit(self, event: Any, blob: bytes = b"") -> None:
+        """Send something ahead of the reply. Blocks while the controller does not read."""
+        self._helper.send({"id": self._number, "event": event}, blob)
+
+    def receive(self) -> tuple[Any, bytes]:
+        """Wait for what the controller sends next to this call."""
+        item = self._inbox.get()
+        if item is None:
+            raise Cancelled
+        return item
+
+    def on_cancel(self, wake: Callable[[], object]) -> None:
+        """`wake` must be quick, and harmless when called twice or late."""
+        self._on_cancel.append(wake)
+        if self.cancelled.is_set():
+            wake()
+
+    def deliver(self, data: Any, blob: bytes) -> None:
+        self._inbox.put((data, blob))
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        self._inbox.put(None)
+        for wake in self._on_cancel:
+            try:
+                wake()
+            except OSError:
+                pass
+
+
+class Helper:
+    def __init__(self, state_dir: str) -> None:
+        self.state_dir = state_dir
+        self._calls: dict[int, tuple[Call, threading.Thread]] = {}
+        self._writing = threading.Lock()
+        # Frames get private descriptors, so that no child and no stray print can touch them.
+        self._input, self._output = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+
+    def send(self, message: dict[str, Any], blob: bytes = b"") -> None:
+        frame = memoryview(wire.encode(message, blob))
+        with self._writing:
+            try:
+                while frame:
+                    frame = frame[os.write(self._output, frame) :]
+            except OSError:
+                pass  # the reading loop sees the same end, and cancels every call
+
+    def serve(self) -> None:
+        decoder = wire.Decoder()
+        pulsed = time.monotonic()
+        try:
+            while True:
+                if select.select([self._input], [], [], wire.PULSE_SECONDS / 2)[0]:
+                    data = os.read(self._input, 1 << 18)
+                    if not data:
+                        break
+                    for message, blob in decoder.feed(data):
+                        self._dispatch(message, blob)
+                if time.monotonic() - pulsed >= wire.PULSE_SECONDS / 2:
+                    pulsed = time.monotonic()
+                    if not self._writing.locked():
+                        self.send({})
+        finally:
+            self._cancel_all()
+
+    def _dispatch(self, message: dict[str, Any], blob: bytes) -> None:
+        number = message["id"]
+        if "op" in message:
+            call = Call(self, number, blob)
+            thread = threading.Thread(target=self._answer, args=(call, message), daemon=True)
+            self._calls[number] = call, thread
+            thread.start()
+            return
+        entry = self._calls.get(number)
+        if entry and message.get("cancel"):
+            entry[0].cancel()
+        elif entry:
+            entry[0].deliver(message["data"], blob)
+
+    def _answer(self, call: Call, request: dict[str, Any]) -> None:
+        number = request["id"]
+        try:
+            module, _, function = request["op"].rpartition(".")
+            __import__(f"{__package__}.{module}")
+            result = getattr(sys.modules[f"{__package__}.{module}"], function)(call, **request["args"])
+            self.send({"id": number, "result": result, "clock": time.time()})
+        except Refusal as refusal:
+            self.send({"id": number, "error": str(refusal), "fix": refusal.fix})
+        except Cancelled:
+            self.send({"id": number, "error": "cancelled"})
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            self.send({"id": number, "error": f"{place}{error.strerror or error}"})
+        except Exception as error:
+            self.send({"id": number, "error": f"orch's helper failed in {request['op']}: {error!r}"})
+        finally:
+            del self._calls[number]
+
+    def _cancel_all(self) -> None:
+        calls = list(self._calls.values())
+        for call, _ in calls:
+            call.cancel()
+        deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        for _, thread in calls:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def ping(call: Call) -> None:
+    """An empty round trip; like every reply, it carries the node's clock."""
+
+
+def serve(state_dir: str) -> None:
+    Helper(state_dir).serve()
+    os._exit(0)

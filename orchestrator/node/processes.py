@@ -1,0 +1,150 @@
+"""Starting processes, and finding and stopping exactly those that orch started."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterable, Mapping, Sequence
+
+MARKER = "ORCH_MARKER"  # in the environment of everything that one command or one attempt starts
+
+
+def spawn(program: str, argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> int:
+    """Start a program in a session of its own, with three descriptors as its stdin, stdout and stderr."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        os.setsid()
+        for target, source in enumerate(stdio):
+            os.dup2(source, target)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay ignored after exec
+        os.execve(program, list(argv), env)
+    except (OSError, ValueError) as error:
+        os.write(2, f"{program}: {getattr(error, 'strerror', error)}\n".encode())
+    finally:
+        os._exit(127)
+
+
+def exit_code(status: int) -> int:
+    """A wait status as a shell reports it: 128 + N for signal N."""
+    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def which(name: str, env: Mapping[str, str], also: Iterable[str] = ()) -> str | None:
+    for folder in [*env.get("PATH", "").split(":"), *also, "/usr/bin", "/bin", "/usr/sbin", "/sbin"]:
+        path = os.path.join(folder, name)
+        if folder and os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    return None
+
+
+def capture(
+    argv: Sequence[str], env: Mapping[str, str], timeout: float, program: str | None = None
+) -> tuple[int | None, bytes, bytes]:
+    """Run a short tool, given by its path. Returns exit code (None after the time-out), stdout and stderr."""
+    (out, out_end), (err, err_end) = os.pipe(), os.pipe()
+    pid = spawn(program or argv[0], argv, env, (0, out_end, err_end))
+    os.close(out_end)
+    os.close(err_end)
+    output = {out: b"", err: b""}
+    waiting = [out, err]
+    deadline = time.monotonic() + timeout
+    code = None
+    while time.monotonic() < deadline:
+        ready = select.select(waiting, [], [], 0 if code is not None else 0.1 if waiting else 0.001)[0]
+        for descriptor in ready:
+            data = os.read(descriptor, 1 << 16)
+            output[descriptor] += data
+            if not data:
+                waiting.remove(descriptor)
+        if code is not None and not ready:
+            break  # a daemon that the tool left may hold the pipes for ever
+        if code is None:
+            code = reap(pid)
+    if code is None:
+        send([-pid], signal.SIGKILL)  # not waited for: a tool stuck in a driver never dies
+    os.close(out)
+    os.close(err)
+    return code, output[out], output[err]
+
+
+def reap(pid: int) -> int | None:
+    done, status = os.waitpid(pid, os.WNOHANG)
+    return exit_code(status) if done else None
+
+
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID; empty if the process is gone or not ours to read."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def table() -> dict[int, tuple[int, int]]:
+    """Every living process: pid -> (parent, start time in clock ticks since boot)."""
+    found = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit():
+            fields = read(int(name), "stat").rpartition(b")")[2].split()
+            # A leader that has exited shows as a zombie while its other threads still run.
+            if fields and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1):
+                found[int(name)] = int(fields[1]), int(fields[19])
+    return found
+
+
+def start_time(pid: int) -> int | None:
+    fields = read(pid, "stat").rpartition(b")")[2].split()
+    return int(fields[19]) if fields else None
+
+
+def descendants(roots: Iterable[int], processes: Mapping[int, tuple[int, int]] | None = None) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, (parent, _) in (table() if processes is None else processes).items():
+        children.setdefault(parent, []).append(pid)
+    found = [child for root in roots for child in children.pop(root, ())]
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
+def marked(marker: str, known: Mapping[int, int | None] | None = None) -> list[int]:
+    """Processes that carry the marker or are known by pid and start time, and all their descendants."""
+    processes = table()
+    entry = f"\0{MARKER}={marker}\0".encode()
+    roots = [
+        pid
+        for pid, (_, started) in processes.items()
+        if (known and known.get(pid) == started) or entry in b"\0" + read(pid, "environ")
+    ]
+    return sorted({*roots, *descendants(roots, processes)})
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            pass
+
+
+def terminate(find: Callable[[], list[int]], grace: float | None) -> list[int]:
+    """TERM whatever `find` lists, KILL after the grace, and return what survives even that."""
+    pids = find()
+    send(pids, signal.SIGTERM)
+    send(pids, signal.SIGCONT)
+    deadline = time.monotonic() + (float("inf") if grace is None else grace)
+    while pids and time.monotonic() < deadline + 5:
+        time.sleep(0.05)
+        pids = find()
+        if time.monotonic() >= deadline:
+            send(pids, signal.SIGKILL)
+    return pids

@@ -1,0 +1,58 @@
+"""The first code on a node. It arrives as text, finds or installs this package, and hands over to the helper."""
+
+import os
+import sys
+
+GREETING = b"\0orch-helper:"
+
+
+def usable(path: str) -> bool:
+    """Code is run from here, so the folder must be ours, and nobody else's to write."""
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        status = os.stat(path)
+        mine = os.lstat(path).st_uid in (os.getuid(), 0) and status.st_uid == os.getuid()
+    except OSError:
+        return False
+    return mine and not status.st_mode & 0o002 and os.access(path, os.W_OK)
+
+
+def choose_state_dir(wanted: "str | None") -> str:
+    shared = [f"{folder}/orch-node-{os.getuid()}" for folder in ("/var/tmp", "/tmp", "/dev/shm")]
+    for candidate in [wanted] if wanted else ["~/.local/state/orch-node", *shared]:
+        path = os.path.join(os.path.expanduser("~"), os.path.expanduser(candidate))
+        if usable(path):
+            return path
+    sys.exit(f"state_dir {wanted or '~/.local/state/orch-node'} is not a folder that only this user can write")
+
+
+def install(target: str) -> None:
+    import json
+    import shutil
+    import zlib
+
+    os.write(1, GREETING + b"?")
+    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
+    draft = f"{target}.{os.urandom(6).hex()}"
+    try:
+        for name, text in sources.items():
+            path = os.path.join(draft, "orch_node", name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(text)
+        os.rename(draft, target)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not os.path.isdir(target):  # otherwise a node that shares this home was quicker
+            sys.exit(f"cannot write to {os.path.dirname(target)}: {error.strerror}; free some space or set state_dir")
+
+
+def main(digest: str, wanted_state_dir: "str | None") -> None:
+    state_dir = choose_state_dir(wanted_state_dir)
+    target = os.path.join(state_dir, "helper", digest)
+    if not os.path.isdir(target):
+        install(target)
+    sys.path.insert(0, target)
+    helper = __import__("orch_node.helper").helper
+    os.write(1, GREETING + b"!")
+    helper.serve(state_dir)

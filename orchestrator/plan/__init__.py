@@ -1,0 +1,1 @@
+"""Facts and probe results to a plan with reasons. No I/O."""

@@ -1,0 +1,1 @@
+"""Transports, the helper's bootstrap, and fan-out over nodes."""

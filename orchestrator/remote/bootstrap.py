@@ -1,0 +1,91 @@
+"""Gets the helper running behind a pipe: finds a Python, and sends `orchestrator.node` unless the node has it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from functools import cache
+from pathlib import Path
+from shlex import quote
+
+from orchestrator.errors import Unreachable
+from orchestrator.inventory.model import Node
+from orchestrator.node import stage
+from orchestrator.remote.pipe import Pipe
+from orchestrator.text import decode, printable
+
+_CONDA_HOMES = ("/opt/conda", *(f'"$HOME"/{name}' for name in ("miniconda3", "miniforge3", "anaconda3", "mambaforge")))
+_PYTHONS = (
+    "/usr/bin/python3",
+    "python3",
+    *(f"{home}/bin/python3" for home in _CONDA_HOMES),
+    *(f"python3.{minor}" for minor in range(14, 7, -1)),
+)
+_TOO_OLD = 97
+_NO_PYTHON = "orch-no-python"
+_MAX_LOGIN_NOISE = 1 << 20
+
+
+@cache
+def _sources() -> bytes:
+    root = Path(stage.__file__).parent
+    texts = {str(path.relative_to(root)): path.read_text("utf-8") for path in sorted(root.rglob("*.py"))}
+    return json.dumps(texts).encode()
+
+
+@cache
+def _bundle() -> bytes:
+    packed = zlib.compress(_sources())
+    return b"%d\n%s" % (len(packed), packed)
+
+
+@cache
+def _first_stage(state_dir: str | None) -> bytes:
+    digest = hashlib.sha256(_sources()).hexdigest()[:20]
+    return Path(stage.__file__).read_bytes() + f"\nmain({digest!r}, {state_dir!r})\n".encode()
+
+
+def command(node: Node) -> str:
+    """One line for the node's login shell. It has no newline, backslash or `!`, so csh and fish pass it on too."""
+    pythons = " ".join(_PYTHONS)
+    if node.python:
+        pythons = '"$HOME"/"$1"' if node.python.startswith("~/") else '"$1"'
+    search = (
+        f'for p in {pythons}; do command -v "$p" >/dev/null || continue; "$p" -I -S -c "$0"; s=$?; '
+        f"[ $s = {_TOO_OLD} ] || [ $s = 126 ] || [ $s = 127 ] || exit $s; done; echo {_NO_PYTHON} >&2; exit 1"
+    )
+    length = len(_first_stage(node.state_dir))
+    start = f"import sys;sys.version_info<(3,8) and sys.exit({_TOO_OLD});exec(sys.stdin.buffer.read({length}))"
+    return f"exec /bin/sh -c {quote(search)} {quote(start)} {quote((node.python or '').removeprefix('~/'))}"
+
+
+def greet(node: Node, pipe: Pipe) -> bytes:
+    """Talk `command(node)` into being a helper. Returns what was read past its greeting."""
+    heard = b""
+    reply: bytes | None = _first_stage(node.state_dir)
+    while len(heard) < _MAX_LOGIN_NOISE:
+        try:
+            if reply:
+                pipe.send(reply)
+        except OSError:
+            pass  # the end of its output, read next, tells why
+        reply = None
+        data = pipe.receive()
+        if not data:
+            raise _failure(node, pipe.last_words() or decode(heard))
+        heard += data
+        _, greeted, rest = heard.partition(stage.GREETING)
+        if greeted and rest[:1] == b"!":
+            return rest[1:]
+        if greeted and rest[:1] == b"?":
+            heard, reply = rest[1:], _bundle()
+    raise Unreachable(node.name, "the login prints without end", "Keep its shell's start-up files quiet.")
+
+
+def _failure(node: Node, words: str) -> Unreachable:
+    if _NO_PYTHON in words:
+        message = f"{node.python} is not a Python 3.8 or newer" if node.python else "no Python 3.8 or newer was found"
+        return Unreachable(node.name, message, "Install python3, or give its path as `python:` in the inventory.")
+    lines = printable(words.replace("\r", "")).strip().splitlines()
+    return Unreachable(node.name, " ".join(lines[-2:])[-400:] or "the login ended before orch's helper started")

@@ -1,0 +1,161 @@
+"""The controller's end of one helper. Any number of calls share the pipe, from any thread."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.errors import NodeError, Unreachable
+from orchestrator.inventory.model import Node
+from orchestrator.node import wire
+from orchestrator.remote.pipe import Pipe
+
+OnEvent = Callable[[Any, bytes], None]
+_PATIENCE = 60.0
+
+
+class Call:
+    """A request on its way."""
+
+    def __init__(self, session: Session, number: int, on_event: OnEvent | None) -> None:
+        self.on_event = on_event
+        self.sent = time.time()
+        self._session = session
+        self._number = number
+        self._done = threading.Event()
+        self._result: Any = None
+        self._error: Exception | None = None
+
+    def send(self, data: Any = None, blob: bytes = b"") -> None:
+        """For the operation's `call.receive()`. The node queues without limit, so wait for its events to keep pace."""
+        self._session.post({"id": self._number, "data": data}, blob)
+
+    def cancel(self) -> None:
+        self._session.post({"id": self._number, "cancel": True})
+
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def result(self, timeout: float | None = None, patience: float = _PATIENCE) -> Any:
+        """Wait for the reply. A helper that sends nothing at all for `patience` seconds is unreachable."""
+        # Time is counted in steps, so that a controller that was suspended blames nobody when it wakes.
+        step = min(1.0, timeout or 1.0)
+        waited = silent = 0.0
+        heard = self._session.reads
+        while not self._done.wait(step):
+            waited += step
+            silent = silent + step if heard == self._session.reads else 0.0
+            heard = self._session.reads
+            if silent >= patience:
+                self._session.close(f"no answer for {patience:g} s")
+            elif timeout is not None and waited >= timeout:
+                self.cancel()
+                raise NodeError(self._session.name, f"did not finish within {timeout:g} s")
+        if self._error:
+            raise self._error
+        return self._result
+
+    def finish(self, result: Any = None, error: Exception | None = None) -> None:
+        if not self._done.is_set():
+            self._result, self._error = result, error
+            self._done.set()
+
+
+class Session:
+    def __init__(self, node: Node, pipe: Pipe, already_read: bytes = b"") -> None:
+        self.node = node
+        self.name = node.name
+        self.reads = 0
+        self._pipe = pipe
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, Call] = {}
+        self._sending = threading.Lock()
+        self._ended: str | None = None
+        self._earliest, self._latest = -math.inf, math.inf
+        threading.Thread(target=self._read, args=(already_read,), name=f"orch-{node.name}", daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self._ended is None
+
+    @property
+    def clock_offset(self) -> float:
+        """Seconds by which the node's clock is ahead; 0 unless the replies so far prove that it is off."""
+        if self._earliest <= 0 <= self._latest:
+            return 0.0
+        return (self._earliest + self._latest) / 2
+
+    def start(self, op: str, /, *, blob: bytes = b"", on_event: OnEvent | None = None, **args: Any) -> Call:
+        """Ask for `module.function` of orchestrator.node. `on_event` runs in the reading thread: it must not call."""
+        number = next(self._numbers)
+        call = self._calls[number] = Call(self, number, on_event)
+        try:
+            self.post({"id": number, "op": op, "args": args}, blob)
+        except wire.FrameError as error:
+            self._calls.pop(number).finish(error=NodeError(self.name, str(error)))
+        if self._ended:
+            call.finish(error=Unreachable(self.name, self._ended))
+        return call
+
+    def call(self, op: str, /, *, timeout: float | None = None, **args: Any) -> Any:
+        return self.start(op, **args).result(timeout)
+
+    def post(self, message: dict[str, Any], blob: bytes = b"") -> None:
+        frame = wire.encode(message, blob)
+        with self._sending:
+            try:
+                if self.alive:
+                    self._pipe.send(frame)
+            except (OSError, EOFError):
+                self.close("the connection was lost")
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        """The helper cancels what it was doing for this session, and ends."""
+        if self._ended is None:
+            self._ended = reason
+            with suppress(OSError, EOFError):
+                self._pipe.close()
+        for call in list(self._calls.values()):
+            call.finish(error=Unreachable(self.name, self._ended))
+
+    def _read(self, data: bytes) -> None:
+        decoder = wire.Decoder()
+        reason = "the connection was lost"
+        try:
+            data = data or self._pipe.receive()
+            while data:
+                self.reads += 1
+                for message, blob in decoder.feed(data):
+                    self._deliver(message, blob)
+                data = self._pipe.receive()
+        except (wire.FrameError, TypeError, KeyError) as error:
+            reason = f"the helper's answer is garbled ({error})"
+        except (OSError, EOFError):
+            pass
+        finally:
+            self.close(reason)
+
+    def _deliver(self, message: dict[str, Any], blob: bytes) -> None:
+        call = self._calls.get(message.get("id", 0))
+        if call is None:
+            return
+        if "event" in message:
+            try:
+                if call.on_event and not call.done():
+                    call.on_event(message["event"], blob)
+            except Exception as error:  # the waiting thread is the one that can handle it
+                call.finish(error=error)
+            return
+        if "error" in message:
+            call.finish(error=NodeError(self.name, str(message["error"]), str(message.get("fix", ""))))
+        else:
+            # The node read its clock between our sending and now.
+            self._earliest = max(self._earliest, message["clock"] - time.time())
+            self._latest = min(self._latest, message["clock"] - call.sent)
+            call.finish(message["result"])
+        del self._calls[message["id"]]

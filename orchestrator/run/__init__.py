@@ -1,0 +1,1 @@
+"""A run's life (launch, follow, stop, restart), its records and its logs."""

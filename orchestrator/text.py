@@ -1,0 +1,62 @@
+"""Text for people: a node's output made safe for a terminal, and sizes and times made short."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_ESCAPE = re.compile(
+    r"(?P<colour>\x1b\[[0-9;:]{0,64}m)"
+    r"|\x1b\[[0-?]*[ -/]*[@-~]"  # cursor movement, modes, queries
+    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, clipboard, device strings
+    r"|\x1b[ -/]*[0-~]"
+    r"|(?P<control>[\x00-\x08\x0b-\x1f\x7f-\x9f])"
+)
+
+
+def decode(data: bytes) -> str:
+    """Bytes that are not UTF-8 become `\\xff`, so nothing is lost."""
+    return data.decode("utf-8", "backslashreplace")
+
+
+def printable(text: str, *, colour: bool = False) -> str:
+    """Drop escape sequences, except colours if asked, and spell out control characters other than tab and newline."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match["control"]:
+            return f"\\x{ord(match['control']):02x}"
+        return (match["colour"] or "") if colour else ""
+
+    return _ESCAPE.sub(replace, text)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """`Did you mean "x"?`, or nothing when no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f'Did you mean "{close[0]}"?' if close else ""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(nbytes) < 1024:
+            return f"{round(nbytes, 1):g} {unit}"
+        nbytes /= 1024
+    return f"{round(nbytes, 1):g} TiB"
