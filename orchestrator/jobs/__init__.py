@@ -1,0 +1,1 @@
+"""What a job needs on its nodes before it starts: its files, its command and its checkpoint."""
