@@ -1,0 +1,79 @@
+"""A plan: what each node's job receives, and why."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from orchestrator.plan.facts import from_fields
+
+
+@dataclass(frozen=True)
+class Caution:
+    """Something is probably wrong, and orch goes on. The message names no node of `nodes`, so that equal ones fold."""
+
+    message: str
+    fix: str = ""
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    name: str
+    rank: int
+    address: str  # where the other nodes reach this one
+    env: dict[str, str] = field(default_factory=dict)  # all that orch exports, but for secrets and ORCH_*
+    reasons: dict[str, str] = field(default_factory=dict)  # for each of `env`, and for a variable left unset on purpose
+    nic: str = ""
+    cidr: str = ""  # the subnet of `address`
+    gpus: tuple[int, ...] = ()  # those that the job can open, by Gpu.index
+    gpu_vendor: str = ""  # amd, nvidia, or empty
+    gpu_model: str = ""
+    gpu_memory_bytes: int | None = None  # of the smallest
+    rdma: bool = False
+    hcas: tuple[str, ...] = ()  # the chosen ports, as `mlx5_0:1`
+    link_layer: str = ""  # InfiniBand or Ethernet
+    rdma_gbps: float | None = None  # the chosen ports together
+    left_out: dict[str, str] = field(default_factory=dict)  # HCA port -> why
+
+    @property
+    def nproc(self) -> int:
+        """A user may have set torchrun's `gpu` or `auto`, which mean one process for each GPU."""
+        value = self.env.get("NPROC_PER_NODE", "")
+        return int(value) if value.isdecimal() else len(self.gpus) or 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: tuple[NodePlan, ...]  # in rank order
+    warnings: tuple[Caution, ...] = ()
+    proved: bool = False  # whether probes ran
+    network: str = ""  # the chosen one, such as 10.20.0.0/16
+    rejected: dict[str, str] = field(default_factory=dict)  # another network -> why it was not chosen
+
+    def __getitem__(self, name: str) -> NodePlan:
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise KeyError(name)
+
+    @property
+    def master_addr(self) -> str:
+        return self.nodes[0].env["MASTER_ADDR"]
+
+    @property
+    def master_port(self) -> int:
+        return int(self.nodes[0].env["MASTER_PORT"])
+
+    @property
+    def world_size(self) -> int:
+        return sum(node.nproc for node in self.nodes)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        nodes = tuple(from_fields(NodePlan, node) for node in data["nodes"])
+        warnings = tuple(from_fields(Caution, warning) for warning in data.get("warnings", ()))
+        return from_fields(cls, data, nodes=nodes, warnings=warnings)
