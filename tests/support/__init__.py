@@ -3,12 +3,13 @@
 from .base import CHECKOUT, VENV_BIN, VENV_SETUP, Unavailable, need, wait_for
 from .cluster import Cluster
 from .controller import Local
-from .networks import FABRIC, MGMT, Network
+from .networks import FABRIC, MGMT, RAILS, Network
 
 __all__ = [
     "CHECKOUT",
     "FABRIC",
     "MGMT",
+    "RAILS",
     "VENV_BIN",
     "VENV_SETUP",
     "Cluster",

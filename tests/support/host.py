@@ -84,6 +84,8 @@ class Host(Machine):
         write(self.authorized_keys, f"{login_key}\n" if by_key else "")
         if self.enter:
             self.boot({**accounts(self.home, options), "hosts": hosts_file}, options.docker0)
+        elif os.geteuid() == 0:
+            Path("/run/sshd").mkdir(exist_ok=True)
         if self._as_user():
             os.chown(self.home, USER_ID, USER_ID)
             (self.home.parent / "root-home").mkdir(exist_ok=True)

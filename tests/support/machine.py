@@ -8,6 +8,7 @@ from . import janitor
 from .base import SYSTEM_PATH, need, wait_for, write, write_program
 from .sandbox import Namespace, quote, require_namespaces
 
+KERNEL_SYS = Path("/run/.sys")
 TBF = "tbf rate {} burst 64kb latency 100ms"
 
 
@@ -54,10 +55,11 @@ class Machine:
             echo {quote(self.name)} > /proc/sys/kernel/hostname
             ip -batch -
             mount -t tmpfs -o mode=755 tmpfs /run
-            mkdir /run/sshd /run/lock /run/.cgroup
+            mkdir /run/sshd /run/lock /run/.cgroup {KERNEL_SYS}
             mount -t tmpfs tmpfs /dev/shm
             mount --rbind /sys/fs/cgroup /run/.cgroup
             mount -t sysfs sysfs /sys
+            mount -t sysfs sysfs {KERNEL_SYS}
             mount --rbind /run/.cgroup /sys/fs/cgroup
             mount --bind {quote(self.bin)} /usr/local/bin
             mount --bind {quote(self.folder / "boot_id")} /proc/sys/kernel/random/boot_id
@@ -99,7 +101,7 @@ class Machine:
         upper.mkdir(parents=True, exist_ok=True)
         work.mkdir(parents=True)
         # An overlay hides the mounts below it, so they are set aside and put back.
-        mounts = [Path("/sys/fs/cgroup"), Path("/dev/pts"), *sorted(self._private)]
+        mounts = [Path("/dev/pts"), *sorted(self._private)]
         below = {path: f"/run/.keep/{work.name}{path}" for path in mounts if path.is_relative_to(folder)}
         self._private.add(folder)
         options = f"lowerdir={folder},upperdir={upper},workdir={work},index=off"
@@ -112,22 +114,45 @@ class Machine:
     def put(self, path, text):
         """Show `text` at an absolute path (in /proc and /sys too) on this machine alone."""
         path = Path(path)
-        if path.parts[1] == "proc" or (path.parts[1] == "sys" and self._is_kernel_file(path)):
-            source = write(self.folder / "binds" / uuid.uuid4().hex, text)
-            self.namespace.sh(f"mount --bind {quote(source)} {quote(path)}")
-            return
-        self._own_parent(path)
-        self.namespace.sh(f"mkdir -p {quote(path.parent)}; rm -f {quote(path)}; cat > {quote(path)}", input=text)
+        if path.parts[1] == "proc":
+            self.bind(write(self.folder / "binds" / uuid.uuid4().hex, text), path)
+        elif path.parts[1] == "sys":
+            os.replace(write(self.folder / "next", text), self.own_sysfs(path.parent) / path.name)
+        else:
+            self._own_parent(path)
+            self.namespace.sh(f"mkdir -p {quote(path.parent)}; rm -f {quote(path)}; cat > {quote(path)}", input=text)
 
-    def _is_kernel_file(self, path):
-        real = self.namespace.sh(f"realpath -eq {quote(path)} || true").strip()
-        return bool(real) and not self.layer(real).exists()
+    def bind(self, source, path):
+        self.namespace.sh(f"mount --bind {quote(source)} {quote(path)}")
+
+    def own_sysfs(self, folder):
+        """Make a folder below /sys writable, and return where to write it.
+
+        sysfs takes no overlay, so the folder becomes a plain one with a link to each of the kernel's entries.
+        """
+        top = Path(*Path(folder).parts[:3])
+        here = self.layer(top)
+        if not here.exists():
+            self._mirror(here, KERNEL_SYS / top.name)
+            self.bind(here, top)
+        for part in Path(folder).relative_to(top).parts:
+            here = here / part
+            if here.is_symlink() and (target := here.readlink()).is_relative_to(KERNEL_SYS):
+                here.unlink()
+                self._mirror(here, target)
+            here.mkdir(exist_ok=True)
+        return here
+
+    def _mirror(self, folder, kernel_folder):
+        folder.mkdir(parents=True)
+        for name in os.listdir(self.path(kernel_folder)):
+            (folder / name).symlink_to(kernel_folder / name)
 
     def _own_parent(self, path):
         if self._is_private(path):
             return
-        if path.parts[1] in ("sys", "dev"):
-            self.make_private(Path(*path.parts[:2]))
+        if path.parts[1] == "dev":
+            self.make_private("/dev")
             return
         parent = next(folder for folder in path.parents if folder.is_dir()).resolve()
         if parent == Path("/"):

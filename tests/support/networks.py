@@ -25,6 +25,7 @@ class Network:
 
 MGMT = Network("mgmt", "eth0", "10.10.0.0/16")
 FABRIC = Network("fabric", FABRIC_NAMES, "10.20.0.0/16")
+RAILS = tuple(Network(f"rail{n}", f"rail{n}", f"192.168.{n}.0/24") for n in range(8))
 OUTSIDE = Network("outside", "wan0", "10.99.0.0/16")
 
 
@@ -37,6 +38,7 @@ class Link:
 
     def __init__(self, network, number, seat):
         self.network = network
+        self.seat = seat
         self.bridge = f"br{number}"
         self.port = f"n{number}s{seat}"
         self.nic = _dealt(network.nic or f"{network.name}0", seat)

@@ -42,6 +42,7 @@ class Sandbox:
         self.folder = Path(tempfile.mkdtemp(prefix="orch-", dir="/tmp")).resolve()
         self.folder.chmod(0o755)
         self._children = []
+        self.on_close = []
         argv = [sys.executable, "-I", "-S", janitor.__file__, self.folder]
         self._janitor = subprocess.Popen(argv, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
@@ -56,6 +57,8 @@ class Sandbox:
         self._janitor.stdin.write(b"%d\n" % pid)
 
     def close(self):
+        while self.on_close:
+            self.on_close.pop()()
         self._janitor.stdin.close()
         self._janitor.wait()
         for child in self._children:
