@@ -1,0 +1,134 @@
+"""Every key of an inventory, once: files, `--set`, Ansible variables and the JSON Schema all go by these tables.
+
+A table, where pydantic would be usual: every value is read from its source text and line, and importing pydantic
+would take longer than all the rest of loading.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from orchestrator.errors import InputError
+from orchestrator.inventory import kinds
+from orchestrator.inventory.kinds import Kind, list_of, matching, one_of, whole_number, words
+from orchestrator.inventory.mistakes import Mistakes, choose_from, quoted
+from orchestrator.inventory.yamlfile import Item
+
+Settings = dict[str, Any]
+
+
+class Key(NamedTuple):
+    kind: Kind
+    help: str
+
+
+def read(item: Item, table: Mapping[str, Key], what: str) -> Settings:
+    """The values of a mapping. A key with no value counts as left out."""
+    settings = {}
+    with Mistakes() as mistakes:
+        for name, value in item.mapping(what).items():
+            with mistakes.noted():
+                if name not in table:
+                    raise unknown(value, name, table, what)
+                if not value.is_null or (value.value == "~" and name in ("workdir", "state_dir")):
+                    settings[name] = table[name].kind.read(value, name)
+    return settings
+
+
+def unknown(item: Item, name: str, table: Mapping[str, object], what: str) -> InputError:
+    meant = _OTHER_WORDS.get(name, name.removeprefix("ansible_"))
+    if meant in table:
+        fix = f'Did you mean "{meant}"?'
+    elif "pass" in name:
+        fix = "orch keeps no passwords: use a key, or --ask-pass."
+    elif name in NODE or name in JOB:
+        fix = "It belongs under `job:`." if name in JOB else "It belongs under a node, or under `defaults:`."
+    elif name in ("defaults", "nodes", "job"):
+        fix = "It belongs at the start of a line in the inventory."
+    elif name.startswith(tuple(f"{key}:" for key in table)):
+        fix = "Put a space after the colon."
+    else:
+        fix = choose_from(name, table)
+    return item.mistake(f"unknown key {quoted(name)} in {what}", fix)
+
+
+def schema_of(table: Mapping[str, Key]) -> dict[str, Any]:
+    properties = {name: {"description": key.help, **key.kind.schema} for name, key in table.items()}
+    return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
+
+
+_OTHER_WORDS = {
+    **dict.fromkeys(("gpus", "slots", "nproc", "num_gpus", "gpus_per_node"), "nproc_per_node"),
+    **dict.fromkeys(("ip", "address", "hostname"), "host"),
+    **dict.fromkeys(("identity_file", "ssh_key", "key_file", "private_key"), "key"),
+    **dict.fromkeys(("bastion", "proxy_jump", "gateway"), "jump"),
+    **dict.fromkeys(("interface", "ifname"), "nic"),
+    **dict.fromkeys(("cwd", "dir"), "workdir"),
+    **dict.fromkeys(("cmd", "run", "script"), "command"),
+    "environment": "env",
+    "hosts": "nodes",
+}
+_USER = matching(r"[^\s-][^\s:]*", "a login name", "Write it as ubuntu.")
+_JUMP = matching(r"[^\s,-][^\s,]*(, ?[^\s,-][^\s,]*)*", "[user@]host[:port]", "Part a chain of hosts with commas.")
+_HCA = matching(r"\w[\w.:-]*", "names of RDMA devices", "Write [mlx5_0, mlx5_1], or [] to turn RDMA off.")
+_JOB_NAME = matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, _, . and -", "Write it as llama-sft.")
+_IMAGE = matching(r"[^\s-]\S*", "one word", "Write it as in `docker run`.")
+
+_SHARED = {
+    "nproc_per_node": Key(whole_number(1, 4096), "Processes on each node. Left out, one for each GPU."),
+    "workdir": Key(kinds.PATH, "Where the command runs. Left out, the login's home."),
+    "env": Key(kinds.ENVIRONMENT, "Variables for the command. Values keep their source text."),
+}
+NODE = {
+    "host": Key(kinds.HOSTS, "Where SSH connects; a range of them for a range of nodes. Left out, the node's name."),
+    "user": Key(_USER, "The SSH login."),
+    "port": Key(kinds.PORT, "The SSH port."),
+    "key": Key(kinds.PATH, "A private key file, relative to the inventory."),
+    "jump": Key(_JUMP, "Jump hosts, as in ProxyJump: [user@]host[:port], with commas for a chain."),
+    "connection": Key(one_of("ssh", "openssh", "local"), "ssh is built in; openssh runs the system's ssh."),
+    "python": Key(kinds.PATH, "Python 3.8 or later on the node, for orch's helper. Left out, it is sought."),
+    "state_dir": Key(kinds.PATH, "Where orch keeps logs and state on the node."),
+    "nic": Key(list_of(kinds.NIC, words), "A NIC's name, a CIDR or a list of them. Left out, it is discovered."),
+    "hcas": Key(list_of(_HCA, words), "RDMA devices. Left out, they are discovered; [] turns RDMA off."),
+    "gid_index": Key(whole_number(0, 255), "The RoCE GID index. Left out, it is worked out."),
+    **_SHARED,
+    "groups": Key(list_of(kinds.GROUP, words), "Names for --limit and for playbooks."),
+    "vars": Key(kinds.VARIABLES, "Variables for playbooks."),
+    "spare": Key(kinds.BOOLEAN, "Stands by, to replace a failed node at a restart."),
+}
+CONTAINER = {
+    "image": Key(_IMAGE, "Start a container from this image."),
+    "name": Key(_IMAGE, "Enter this running container, in place of an image."),
+    "runtime": Key(one_of("docker", "podman"), "Left out, whichever works."),
+    "volumes": Key(list_of(kinds.PATH), "Mounts, as /host/path:/container/path[:options]."),
+    "args": Key(kinds.ARGUMENTS, "More arguments for the runtime."),
+}
+
+
+def _container(item: Item, key: str) -> Settings:
+    if isinstance(item.value, str):
+        raise item.mistake(f"{key} must be `key: value` lines", "Write `container: {image: IMAGE}`.")
+    settings = read(item, CONTAINER, key)
+    if "image" in settings and "name" in settings:
+        raise item.mistake("container has both image and name", "Keep image to start one, or name to enter one.")
+    return settings
+
+
+JOB = {
+    "name": Key(_JOB_NAME, "Names the job's runs. Left out, the template or the script."),
+    "command": Key(kinds.COMMAND, "Shell text, or a list of words. With a template, its extra arguments."),
+    "template": Key(kinds.PATH, "A job template's name or path."),
+    "params": Key(kinds.PARAMETERS, "The template's parameters."),
+    "setup": Key(kinds.TEXT, "Shell text that runs before the command, in the same shell."),
+    **_SHARED,
+    "secrets": Key(list_of(kinds.SECRET, words), "Names of variables to take from the controller's environment."),
+    "sync": Key(list_of(kinds.PATH), "Paths to copy into workdir, relative to this file; a last / as in rsync."),
+    "container": Key(Kind(_container, schema_of(CONTAINER)), "Run the command in a container."),
+    "master_addr": Key(kinds.HOST, "Left out, rank 0's address on the proved network."),
+    "master_port": Key(kinds.PORT, "Left out, a free port."),
+    "restarts": Key(whole_number(0, 1_000_000), "How often to start again after a failure. Default: 0."),
+    "hang_timeout": Key(kinds.TIMEOUT, "Stop after this long with no output from any node. Default: off."),
+    "peer_timeout": Key(kinds.TIMEOUT, "Stop after this long with a node lost and no output. Default: 5m."),
+    "stop_grace": Key(kinds.DURATION, "Time between TERM and KILL. Default: 35s."),
+}

@@ -1,0 +1,226 @@
+"""The kinds of value that keys take. Each reads source text into a value, and describes itself as JSON Schema."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from orchestrator import hosts
+from orchestrator.errors import InputError
+from orchestrator.inventory.mistakes import Mistakes, choose_from, located, lookalike, quoted
+from orchestrator.inventory.yamlfile import Item
+
+_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
+_IDENTIFIER_FIX = "Use letters, digits and _, and do not start with a digit."
+_SCALAR = {"type": ["string", "number", "boolean"]}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms])"
+
+
+class Kind(NamedTuple):
+    read: Callable[[Item, str], Any]  # the item, and its key for messages
+    schema: dict[str, Any]
+
+
+def wrong(item: Item, key: str, wanted: str, fix: str) -> InputError:
+    written = item.text(key)
+    return item.mistake(f"{key} must be {wanted}, not {quoted(written)}", lookalike(written) or fix)
+
+
+def matching(pattern: str, wanted: str, fix: str) -> Kind:
+    def read(item: Item, key: str) -> str:
+        text = item.text(key).strip(" ")
+        if not re.fullmatch(pattern, text) or not text.isprintable() or lookalike(text):
+            raise wrong(item, key, wanted, fix)
+        return text
+
+    return Kind(read, {"type": ["string", "integer"]})
+
+
+def whole_number(low: int, high: int) -> Kind:
+    def read(item: Item, key: str) -> int:
+        text = item.text(key).strip()
+        if not (text.isdecimal() and len(text) < 20 and low <= int(text) <= high):
+            raise wrong(item, key, f"a whole number from {low} to {high}", "Correct it, or leave it out.")
+        return int(text)
+
+    return Kind(read, {"type": "integer", "minimum": low, "maximum": high})
+
+
+def one_of(*choices: str) -> Kind:
+    def read(item: Item, key: str) -> str:
+        if item.text(key) not in choices:
+            raise wrong(item, key, f"{', '.join(choices[:-1])} or {choices[-1]}", choose_from(item.text(key), choices))
+        return item.text(key)
+
+    return Kind(read, {"enum": list(choices)})
+
+
+def list_of(kind: Kind, split: Callable[[str], list[str]] = lambda text: [text]) -> Kind:
+    """A single value stands for a list, which `split` makes of it."""
+
+    def read(item: Item, key: str) -> tuple[Any, ...]:
+        items = [item._replace(value=part) for part in split(item.value)] if isinstance(item.value, str) else None
+        return tuple(kind.read(one, key) for one in (item.sequence(key) if items is None else items))
+
+    return Kind(read, {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]})
+
+
+def words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def shell_words(item: Item, key: str) -> tuple[str, ...]:
+    if not isinstance(item.value, str):
+        return tuple(word.text(f"each word of {key}") for word in item.sequence(key, "Put the text in quotes."))
+    try:
+        return tuple(shlex.split(item.value))
+    except ValueError as error:
+        raise item.mistake(f"{key}: {str(error).lower()}", "Close the quote, or write a list of words.") from None
+
+
+def is_name(text: str) -> bool:
+    """A host's or a group's name in any script: one path component that no program takes for an option."""
+    if not text or text[0] in ".-" or len(text.encode(errors="replace")) > hosts.MAX_NAME:
+        return False
+    rest = re.sub(r"[A-Za-z0-9_.+-]", "", text)
+    if ":" in rest:
+        return bool(re.fullmatch(r"[\w:.%-]+", text, re.ASCII)) and _parses(ipaddress.IPv6Address, text)
+    return all(unicodedata.category(letter)[0] in "LMN" for letter in rest)
+
+
+def _parses(parser: Callable[[str], object], text: str) -> bool:
+    try:
+        parser(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _host(item: Item, key: str) -> str:
+    text = item.text(key).strip()
+    text = text[1:-1] if re.fullmatch(r"\[.*:.*:.*\]", text) else text
+    if not is_name(text):
+        raise wrong(item, key, "a host name or an address", "Leave out any user and port; they have keys of their own.")
+    return text
+
+
+def _hosts(item: Item, key: str) -> tuple[str, ...]:
+    text = item.text(key)
+    if "[" not in text[1:]:
+        return (_host(item, key),)
+    with located(item.place):
+        names = hosts.expand(text)
+    return tuple(_host(item._replace(value=name), key) for name in names)
+
+
+def _group(item: Item, key: str) -> str:
+    if not is_name(item.text(key)):
+        raise wrong(item, key, "names", "Use letters, digits, _, . and -.")
+    return item.text(key)
+
+
+def _nic(item: Item, key: str) -> str:
+    text = item.text(key)
+    if "/" in text and not _parses(ipaddress.ip_interface, text) or not re.fullmatch(r"[\w.:@/*?+-]+", text, re.ASCII):
+        raise wrong(item, key, "a NIC's name or a CIDR", "Write it as eth0 or 10.0.0.0/24.")
+    return text
+
+
+def _boolean(item: Item, key: str) -> bool:
+    text = item.text(key).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise wrong(item, key, "true or false", f"Write `{key}: true`.")
+    return text in ("true", "yes", "on", "1")
+
+
+def _duration(item: Item, key: str) -> float | None:
+    text = item.text(key).strip().lower()
+    if text in ("off", "false"):  # a YAML 1.1 tool that rewrites the file turns off into false
+        return None
+    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
+    if not re.fullmatch(f"(?:{_AMOUNT} ?){{1,4}}", text):
+        raise wrong(item, key, "a time", "Write seconds, 90s, 10m, 2h or off.")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
+
+
+def _timeout(item: Item, key: str) -> float | None:
+    seconds = _duration(item, key)
+    if seconds == 0:
+        raise item.mistake(f"a {key} of 0 would stop every run at once", "Write off for no limit.")
+    return seconds
+
+
+def _filled(item: Item, key: str) -> str:
+    if not item.text(key).strip():
+        raise item.mistake(f"{key} is empty", "Give it a value, or leave it out.")
+    return item.text(key)
+
+
+def _path(item: Item, key: str) -> str:
+    if "\n" in _filled(item, key):
+        raise wrong(item, key, "one line", "Write it on the line of its key.")
+    return item.text(key)
+
+
+def _command(item: Item, key: str) -> str | tuple[str, ...]:
+    return _filled(item, key) if isinstance(item.value, str) else shell_words(item, key)
+
+
+def _secret(item: Item, key: str) -> str:
+    if not isinstance(item.value, str) or not re.fullmatch(_IDENTIFIER, item.value):  # it may be the secret itself
+        raise item.mistake(f"{key} takes only names of variables", "Write [HF_TOKEN], and export it where orch runs.")
+    return item.value
+
+
+def _environment(item: Item, key: str) -> dict[str, str]:
+    env = {}
+    with Mistakes() as mistakes:
+        for name, value in item.mapping(key, "Write `env: {NAME: value}`.").items():
+            with mistakes.noted():
+                if not re.fullmatch(_IDENTIFIER, name):
+                    shown, equals, _ = name.partition("=")
+                    fix = "Write `NAME: value`." if equals else lookalike(name) or _IDENTIFIER_FIX
+                    raise value.mistake(f"{quoted(shown + equals)} cannot be the name of a variable", fix)
+                env[name] = value.text(f"{key}.{name}")
+    return env
+
+
+def _parameters(item: Item, key: str) -> dict[str, Any]:
+    return {name: value.source() for name, value in item.mapping(key).items() if not value.is_null}
+
+
+def _variables(item: Item, key: str) -> dict[str, Any]:
+    return {name: value.typed() for name, value in item.mapping(key).items()}
+
+
+_WORDS = {"type": ["string", "array"], "items": _SCALAR}
+_TIME = {"type": ["number", "string", "boolean"], "minimum": 0, "pattern": r"^(off|([0-9.]+ ?[dhms]? ?){1,4})$"}
+
+TEXT = Kind(lambda item, key: item.text(key), {"type": "string"})
+PATH = Kind(_path, {"type": "string"})
+HOST = Kind(_host, {"type": "string"})
+HOSTS = Kind(_hosts, {"type": "string"})
+GROUP = Kind(_group, {"type": ["string", "integer"]})
+NIC = Kind(_nic, {"type": "string"})
+PORT = whole_number(1, 65535)
+BOOLEAN = Kind(_boolean, {"type": "boolean"})
+DURATION = Kind(_duration, _TIME)
+TIMEOUT = Kind(_timeout, _TIME)
+COMMAND = Kind(_command, _WORDS)
+ARGUMENTS = Kind(shell_words, _WORDS)
+SECRET = Kind(_secret, {"type": "string", "pattern": f"^{_IDENTIFIER}$"})
+PARAMETERS = Kind(_parameters, {"type": "object"})
+VARIABLES = Kind(_variables, {"type": "object"})
+ENVIRONMENT = Kind(
+    _environment,
+    {
+        "type": "object",
+        "propertyNames": {"pattern": f"^{_IDENTIFIER}$"},
+        "additionalProperties": {"type": ["string", "number", "boolean", "null"]},
+    },
+)

@@ -1,0 +1,80 @@
+"""From what the user typed to a Cluster whose nodes hold their final settings."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.inventory import formats, job, textfile
+from orchestrator.inventory.draft import Draft
+from orchestrator.inventory.keys import Settings
+from orchestrator.inventory.model import Cluster, Node
+from orchestrator.inventory.select import groups_of, limit_to
+
+_DEFAULT_FILES = ("inventory.yml", "inventory.yaml")
+_FILE_ENDINGS = (".yml", ".yaml", ".json", ".ini", ".txt", ".cfg")
+
+
+def load(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    limit: str | None = None,
+    job_file: str | os.PathLike[str] | None = None,
+    template: str | None = None,
+    settings: Iterable[str] | None = (),
+    command: Sequence[str] | None = None,
+) -> Cluster:
+    """`source` is a file in any known format, or a list of hosts. `command` is the words after `--`."""
+    draft, origin, folder = _read(_default_source() if source is None else os.fspath(source))
+    files = [job.Layer(draft.job, folder)] if draft.job else []
+    if job_file:
+        files.append(job.file_layer(os.path.expanduser(job_file)))
+    resolved = job.resolve(files, job.command_line_layers(settings or (), template, command), folder)
+    nodes = [
+        _node(name, [draft.defaults, resolved.below_nodes, own, resolved.above_nodes], folder)
+        for name, own in draft.nodes.items()
+    ]
+    chosen = limit_to(nodes, limit)
+    if all(node.spare for node in chosen):
+        raise InputError(f"{origin}: every node is a spare", "Take `spare` off the nodes that should work.")
+    return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, tuple(draft.notes))
+
+
+def _default_source() -> str:
+    source = os.environ.get("ORCH_INVENTORY") or next(filter(os.path.exists, _DEFAULT_FILES), None)
+    if not source:
+        fix = "Write one with `orch init HOSTS…`, or name one: -i FILE, or -i gpu1,gpu2"
+        raise InputError("no inventory: there is no ./inventory.yml, and $ORCH_INVENTORY is not set", fix)
+    return source
+
+
+def _read(source: str) -> tuple[Draft, str, str]:
+    """The draft, what Cluster.source calls it, and the folder where its paths start."""
+    path = os.path.expanduser(source) if "\0" not in source else source
+    if os.path.exists(path) or "/" in path or path.endswith(_FILE_ENDINGS):
+        draft, origin = formats.read_file(path), os.path.abspath(path)
+        folder = origin if os.path.isdir(path) else os.path.dirname(origin) if os.path.isfile(path) else os.getcwd()
+    elif re.search(r"[,\[\uff0c]", source):
+        draft, origin, folder = formats.read_typed(source), source, os.getcwd()
+    else:  # a mistyped file name must not be looked up as a host
+        fix = textfile.similar_file(path) or f"For a single host, add a comma: -i {source or 'gpu1'},"
+        raise InputError(f"{source or repr(source)}: no such file", fix)
+    if not draft.nodes:
+        raise InputError(f"{source}:1: there are no nodes", "List them, as in `nodes: [gpu1, gpu2]`.")
+    return draft, origin, folder
+
+
+def _node(name: str, layers: list[Settings], folder: str) -> Node:
+    final: dict[str, Any] = {key: value for layer in layers for key, value in layer.items()}
+    for key in ("env", "vars"):
+        final[key] = {inner: value for layer in layers for inner, value in layer.get(key, {}).items()}
+    final["groups"] = tuple(dict.fromkeys(group for layer in layers for group in layer.get("groups", ())))
+    final["host"] = final["host"][0] if "host" in final else name
+    if "key" in final:
+        final["key"] = os.path.normpath(os.path.join(folder, os.path.expanduser(final["key"])))
+    if final.get("connection") == "local" and not final.get("workdir", "").startswith("~"):
+        final["workdir"] = os.path.normpath(os.path.join(folder, final.get("workdir", "")))
+    return Node(name, **final)

@@ -1,0 +1,240 @@
+"""YAML as a tree that keeps each value's line and source text, refuses repeated keys and stays within limits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import yaml
+
+from orchestrator.errors import InputError
+from orchestrator.inventory import textfile
+from orchestrator.inventory.mistakes import lookalike, quoted
+
+MAX_DEPTH = 50
+MAX_VALUES = 500_000  # with every alias written out
+MAX_CHARACTERS = 32 << 20  # likewise
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_RESOLVER: Any = yaml.resolver.Resolver()
+_CONSTRUCTOR = yaml.constructor.SafeConstructor()
+
+
+class Item(NamedTuple):
+    """A scalar's source text, a list or a mapping. A mapping's values carry the line of their key."""
+
+    value: str | list[Item] | dict[str, Item]
+    file: str
+    line: int = 0
+    plain: bool = False  # written without quotes, so YAML may give it a type
+    tag: str | None = None  # such as `!unsafe`; only those that the caller allows
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    @property
+    def is_null(self) -> bool:
+        return self.plain and self.value in ("", "~", "null", "Null", "NULL")
+
+    def mistake(self, what: str, fix: str = "") -> InputError:
+        return InputError(f"{self.place}: {what}", fix)
+
+    def mapping(self, what: str, fix: str = "") -> dict[str, Item]:
+        """The entries; none for an empty value."""
+        if isinstance(self.value, dict):
+            return self.value
+        if self.is_null:
+            return {}
+        raise self.mistake(f"{what} must be `key: value` lines", self._slip() or fix or "Check the indentation.")
+
+    def sequence(self, what: str, fix: str = "") -> list[Item]:
+        if isinstance(self.value, list):
+            return self.value
+        if self.is_null:
+            return []
+        raise self.mistake(f"{what} must be a list", fix or "Start each entry with `- `.")
+
+    def text(self, what: str) -> str:
+        if isinstance(self.value, str):
+            return self.value
+        found = "list" if isinstance(self.value, list) else "mapping"
+        raise self.mistake(f"{what} must be one value, not a {found}", "If this is meant as text, put it in quotes.")
+
+    def source(self) -> Any:
+        """Plain Python data in which every scalar is its source text."""
+        if isinstance(self.value, dict):
+            return {key: item.source() for key, item in self.value.items()}
+        return [item.source() for item in self.value] if isinstance(self.value, list) else self.value
+
+    def typed(self) -> Any:
+        """Plain Python data, with YAML 1.1's numbers, booleans and null as in Ansible. Dates stay text."""
+        if isinstance(self.value, dict):
+            return {key: item.typed() for key, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.typed() for item in self.value]
+        return _typed(self.value) if self.plain else self.value
+
+    def _slip(self) -> str:
+        if not isinstance(self.value, str):
+            return ""
+        if re.match(r"\w+=", self.value):
+            return "Write `key: value`, not `key=value`."
+        return lookalike(self.value) or ("Put a space after the colon." if re.match(r"\w+:\S", self.value) else "")
+
+
+def read(path: str | os.PathLike[str], *, tags: tuple[str, ...] = ()) -> Item:
+    return parse(textfile.read(path), os.fspath(path), tags=tags)
+
+
+def parse(text: str, file: str, *, tags: tuple[str, ...] = ()) -> Item:
+    """An empty document is a null item. Messages never quote a line, which may hold a password."""
+    try:
+        return _Builder(yaml.parse(text, _LOADER), file, tags).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_mistake(error, text, file) from None
+    except (yaml.YAMLError, UnicodeError):
+        found = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line, code = (text.count("\n", 0, found.start()) + 1, f" (U+{ord(found[0]):04X})") if found else (1, "")
+        raise InputError(f"{file}:{line}: a control character{code}", "Delete it.") from None
+
+
+def _typed(text: str) -> Any:
+    tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False)) if len(text) < 200 else ""
+    if tag.removeprefix(_STANDARD) not in ("null", "bool", "int", "float"):
+        return text
+    try:
+        return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
+    except ValueError:  # such as 0x_
+        return text
+
+
+class _Anchor(NamedTuple):
+    item: Item
+    values: int
+    characters: int
+    height: int
+
+
+class _Builder:
+    """Works on the parser's events, so that a limit stops the reading before memory or the stack is spent."""
+
+    def __init__(self, events: Iterator[Any], file: str, tags: tuple[str, ...]) -> None:
+        self._events, self._file, self._tags = events, file, tags
+        self._anchors: dict[str, _Anchor] = {}
+        self._values = self._characters = self._deepest = 0
+
+    def document(self) -> Item:
+        root = Item("", self._file, 1, plain=True)
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                item = self._item(next(self._events), 1)
+                if not root.is_null and not item.is_null:
+                    raise self._mistake(event, "a second YAML document starts here", "Delete this `---` line.")
+                root = root if item.is_null else item
+        return root
+
+    def _item(self, event: Any, depth: int) -> Item:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event, depth)
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = 0
+        self._count(event, 1, len(getattr(event, "value", "")), depth)
+        item = self._new_item(event, depth)
+        if event.anchor:
+            weight = (self._values - values, self._characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = _Anchor(item, *weight)
+        self._deepest = max(self._deepest, deepest)
+        return item
+
+    def _new_item(self, event: Any, depth: int) -> Item:
+        tag, line = event.tag, event.start_mark.line + 1
+        standard = tag and tag.removeprefix(_STANDARD) in ("str", "int", "float", "bool", "null", "seq", "map")
+        if tag and not standard and tag not in self._tags:
+            fix = "If this is meant as text, put it in quotes."
+            raise self._mistake(event, f"the YAML tag {quoted(tag)} is not supported", fix)
+        kept = None if standard else tag
+        if isinstance(event, yaml.SequenceStartEvent):
+            return Item(list(self._children(depth)), self._file, line, tag=kept)
+        if isinstance(event, yaml.MappingStartEvent):
+            return Item(self._entries(depth), self._file, line, tag=kept)
+        if event.style == '"' and re.search("[\0\ud800-\udfff]", event.value):
+            raise self._mistake(event, "a value cannot hold a NUL or half a character", "Use single quotes.")
+        plain = bool(standard and not tag.endswith("str")) if tag else not event.style
+        return Item(event.value, self._file, line, plain, kept)
+
+    def _children(self, depth: int) -> Iterator[Item]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._item(event, depth + 1)
+
+    def _entries(self, depth: int) -> dict[str, Item]:
+        entries: dict[str, Item] = {}
+        merged: dict[str, Item] = {}
+        children = self._children(depth)
+        for key, item in zip(children, children, strict=True):
+            if not isinstance(key.value, str):
+                raise key.mistake("a key must be a name", "Put quotes around text that starts with `{` or `[`.")
+            if key.plain and key.value == "<<":
+                for source in reversed(item.value) if isinstance(item.value, list) else [item]:
+                    merged.update(source.mapping("what `<<` merges"))
+            elif key.value in entries:
+                what = f"duplicate key {quoted(key.value)}, first given on line {entries[key.value].line}"
+                raise key.mistake(what, "Keep one of the two.")
+            else:
+                entries[key.value] = item if item.line == key.line else item._replace(line=key.line)
+        return {**merged, **entries}
+
+    def _alias(self, event: Any, depth: int) -> Item:
+        anchor = self._anchors.get(event.anchor)
+        if not anchor:
+            fix = "Define the anchor above, or put quotes around text that starts with `*`."
+            raise self._mistake(event, f"the alias {quoted('*' + event.anchor)} has no finished anchor before it", fix)
+        self._count(event, anchor.values, anchor.characters, depth + anchor.height)
+        return anchor.item._replace(line=event.start_mark.line + 1)
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._mistake(event, f"nested more than {MAX_DEPTH} levels deep", "Flatten it.")
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            what = f"more than {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB, with aliases written out"
+            raise self._mistake(event, what, "Use fewer aliases of aliases.")
+
+    def _mistake(self, event: Any, what: str, fix: str) -> InputError:
+        return InputError(f"{self._file}:{event.start_mark.line + 1}: {what}", fix)
+
+
+_SLIPS = (
+    (r"^ *\t", "Indent with spaces: YAML does not allow a tab there."),
+    (r"(?:: |- )\s*\{\{", "Put quotes around a value that starts with `{{`."),
+    (r"[:-] +[\[{][^\"']*\w\[", 'Inside [ ] or { }, a range needs quotes: ["gpu[01:04]"].'),
+    (r"^\s*[\w.-]+:[^\s:]", "Put a space after the colon."),
+    (r"^\s*\w+\s*=", "Write `key: value`, not `key=value`."),
+    (r"^[^:]*: +[^\s\"'\[{#][^#]*: ", "Put quotes around a value that holds `: `."),
+    (r"^[^:]*: +\"[^\"]*\\", "Use single quotes around a value that holds a backslash."),
+    (r"^(?:<{7}|={7}|>{7})", "Resolve the merge conflict."),
+)
+
+
+def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, file: str) -> InputError:
+    """The parser often stumbles a line after the slip, so look at the lines around for a known one."""
+    lines = text.rstrip("\n").split("\n")
+    stumbled = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    began = min(error.context_mark.line, stumbled) if error.context_mark else stumbled
+    unclosed = any(words in (error.context or "") for words in ("quoted", "flow", "simple key"))
+    what = f"invalid YAML: {error.problem}"
+    for number in (began, stumbled) if unclosed else (stumbled, max(stumbled - 1, 0)):
+        line = re.sub(r"(^|\s)#.*", "", lines[number][:500])
+        fix = lookalike(line) or next((fix for slip, fix in _SLIPS if re.search(slip, line)), "")
+        if fix:
+            return InputError(f"{file}:{number + 1}: {what}", fix)
+    if unclosed:
+        return InputError(f"{file}:{began + 1}: {what}", "Look for a missing colon, quote or bracket on this line.")
+    return InputError(
+        f"{file}:{stumbled + 1}: {what}", "Check this line's indentation, and the colon on the one above."
+    )
