@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+TORCH := torch==2.13.0
+WORKERS ?= 2
+
+export PATH := $(BIN):$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test test-frameworks lint bench tools
+
+# Two local nodes train a small model.
+demo: .venv/.demo-installed
+	"$(BIN)/orch" up inventories/local.yml
+
+# ARGS goes to pytest: make test ARGS="tests/run -x"
+test: .venv/.dev-installed tools
+	"$(BIN)/pytest" -n $(WORKERS) --dist loadfile -m "not frameworks" $(ARGS)
+
+test-frameworks: .venv/.dev-installed tools
+	"$(BIN)/pytest" -m frameworks $(ARGS)
+
+lint: .venv/.dev-installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+# ARGS picks rows and sizes: make bench ARGS="launch --repeat 5"
+bench: .venv/.dev-installed tools
+	"$(BIN)/python" -m benchmarks.speed $(ARGS)
+
+tools:
+	scripts/install-test-tools
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo-installed: pyproject.toml | .venv/bin/pip
+	"$(BIN)/pip" install --quiet $(TORCH) numpy --editable .
+	touch $@
+
+.venv/.dev-installed: pyproject.toml | .venv/bin/pip
+	"$(BIN)/pip" install --quiet $(TORCH) --editable ".[dev]"
+	touch $@ .venv/.demo-installed
