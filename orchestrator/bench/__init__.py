@@ -1,0 +1,1 @@
+"""Collective bandwidth: measuring it, finding what is slow, and keeping the results."""

@@ -1,0 +1,190 @@
+"""Which pairs to measure, and what the measurements prove. No I/O.
+
+A pair is as slow as its worse end, so one good pair clears both of its nodes. A node is named only when it was slow
+with two partners or more, one of them cleared; a link only when it was slow twice and both of its ends are cleared.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.bench.model import Pair, Rail
+
+Link = tuple[str, str]
+MeasureRound = Callable[[Sequence[Link], int], list[Pair]]
+SLOW_SHARE = 0.7
+_ROUNDS = 3
+_FEW_NODES = 4  # every pair of so few fits in three rounds
+
+
+def every_pair(names: Sequence[str]) -> list[list[Link]]:
+    """A round-robin tournament: N - 1 rounds of disjoint pairs, or N for an odd number of nodes."""
+    seats = list(range(len(names) + len(names) % 2))
+    rounds = []
+    for _ in seats[1:]:
+        facing = (sorted((seats[i], seats[-1 - i])) for i in range(len(seats) // 2))
+        rounds.append([(names[a], names[b]) for a, b in facing if b < len(names)])
+        seats.insert(1, seats.pop())
+    return rounds
+
+
+def healthy_figure(pairs: Iterable[Pair]) -> float | None:
+    """The upper quartile: it holds when most pairs are slow, and one lucky pair among many does not set it."""
+    figures = sorted(pair.busbw for pair in pairs if pair.busbw)
+    if len(figures) <= 6:
+        return max(figures, default=None)
+    return figures[math.ceil(0.75 * (len(figures) - 1))]
+
+
+@dataclass
+class Evidence:
+    names: Sequence[str]
+    floor: float = 0.0  # below this a pair is slow, whatever the others reach
+    pairs: list[Pair] = field(default_factory=list)
+    healthy: float | None = None
+    rounds: int = 0
+
+    @property
+    def slow_below(self) -> float:
+        return max(self.floor, SLOW_SHARE * (self.healthy or 0.0))
+
+    def is_good(self, pair: Pair) -> bool:
+        return pair.busbw is not None and pair.busbw >= self.slow_below
+
+    def cleared(self) -> set[str]:
+        return {name for pair in self.pairs if self.is_good(pair) for name in pair.nodes}
+
+    def partners(self, name: str) -> set[str]:
+        return {other for pair in self.pairs if name in pair.nodes for other in pair.nodes} - {name}
+
+    def slow_nodes(self) -> list[str]:
+        cleared = self.cleared()
+        suspects = ((name, self.partners(name)) for name in self.names if name not in cleared)
+        return [name for name, partners in suspects if len(partners) > 1 and partners & cleared]
+
+    def undecided(self) -> list[str]:
+        settled = self.cleared() | set(self.slow_nodes())
+        return [name for name in self.names if name not in settled]
+
+    def doubtful_links(self) -> dict[Link, int]:
+        """Links between cleared nodes that were never good, each with how often it was measured."""
+        cleared, good = self.cleared(), {pair.nodes for pair in self.pairs if self.is_good(pair)}
+        times: dict[Link, int] = {}
+        for pair in self.pairs:
+            if pair.nodes not in good and cleared.issuperset(pair.nodes):
+                times[pair.nodes] = times.get(pair.nodes, 0) + 1
+        return times
+
+    def slow_links(self) -> list[Link]:
+        return [link for link, times in self.doubtful_links().items() if times > 1]
+
+    def unconfirmed_links(self) -> list[Link]:
+        return [link for link, times in self.doubtful_links().items() if times == 1]
+
+    def link(self, one: str, other: str) -> Link:
+        return (one, other) if self.names.index(one) < self.names.index(other) else (other, one)
+
+    def play(self, links: Sequence[Link], measure: MeasureRound) -> None:
+        if links:
+            self.rounds += 1
+            self.pairs += measure(links, self.rounds)
+
+
+def search(names: Sequence[str], measure: MeasureRound, *, all_pairs: bool = False, floor: float = 0.0) -> Evidence:
+    evidence = Evidence(names, floor)
+    if all_pairs or len(names) <= _FEW_NODES:
+        for links in every_pair(names):
+            evidence.play(links, measure)
+        evidence.healthy = healthy_figure(evidence.pairs)
+        for _ in names:
+            evidence.play(_disjoint(evidence.unconfirmed_links()), measure)
+        return evidence
+    for _ in range(_ROUNDS):
+        evidence.play(_next_round(evidence), measure)
+        # Later rounds have the network to themselves and may be faster, so the first one sets the standard.
+        evidence.healthy = evidence.healthy or healthy_figure(evidence.pairs)
+    return evidence
+
+
+def _next_round(evidence: Evidence) -> list[Link]:
+    """Each suspect meets a cleared node that is new to it or, when those run out, another suspect."""
+    cleared = evidence.cleared()
+    suspects = [name for name in evidence.names if name not in cleared]
+    suspects.sort(key=lambda name: len(evidence.partners(name) & cleared))
+    again = _disjoint(evidence.unconfirmed_links())
+    wanted = {name for link in again for name in link}
+    free = sorted((name for name in evidence.names if name in cleared), key=wanted.__contains__)
+    links = []
+    while suspects:
+        name = suspects.pop(0)
+        met = evidence.partners(name)
+        pool = free if set(free) - met else suspects
+        if partner := next((other for other in pool if other not in met), None):
+            pool.remove(partner)
+            links.append(evidence.link(name, partner))
+    return _disjoint([*links, *again])
+
+
+def _disjoint(links: Iterable[Link]) -> list[Link]:
+    busy: set[str] = set()
+    chosen = []
+    for link in links:
+        if busy.isdisjoint(link):
+            busy.update(link)
+            chosen.append(link)
+    return chosen
+
+
+def rail_links(evidence: Evidence) -> list[Link]:
+    """Disjoint pairs for testing rail by rail: slow nodes with cleared ones, slow links, then the rest."""
+    cleared, slow_links = evidence.cleared(), evidence.slow_links()
+    linked = {name for link in slow_links for name in link}
+    good = [name for name in evidence.names if name in cleared - linked]
+    slow = [name for name in evidence.slow_nodes() if any(name in p.nodes and p.busbw for p in evidence.pairs)]
+    links = [evidence.link(*two) for two in zip(slow, good, strict=False)]
+    rest = good[len(links) :] + evidence.undecided()
+    return _disjoint([*links, *slow_links, *zip(rest[::2], rest[1::2], strict=False)])
+
+
+def search_rails(
+    evidence: Evidence, devices: Mapping[str, Sequence[str]], measure: Callable[[Sequence[Link], int, int], list[Pair]]
+) -> tuple[list[Pair], list[Rail]]:
+    """Hold both ends to one rail at a time, and measure again whatever looks slow."""
+    links, rails = rail_links(evidence), range(min(map(len, devices.values())))
+    pairs: list[Pair] = []
+
+    def play(rail: int, chosen: Sequence[Link]) -> None:
+        if chosen:
+            evidence.rounds += 1
+            pairs.extend(measure(chosen, evidence.rounds, rail))
+
+    def best(rail: int, link: Link) -> float:
+        return max(pair.busbw or 0.0 for pair in pairs if (pair.rail, pair.nodes) == (rail, link))
+
+    for rail in rails:
+        play(rail, links)
+    healthy = healthy_figure(pairs) or 0.0
+    culprits, found = set(evidence.slow_nodes()), []
+    for rail in rails:
+        play(rail, [link for link in links if best(rail, link) < SLOW_SHARE * healthy])
+        slow = [link for link in links if best(rail, link) < SLOW_SHARE * healthy]
+        if len(slow) == len(links) > 1:
+            everyone = [name for link in links for name in link]
+            blamed = [(everyone, max(best(rail, link) for link in slow))]
+        else:
+            blamed = [([name for name in link if name in culprits] or list(link), best(rail, link)) for link in slow]
+        for nodes, figure in blamed:
+            device = "/".join(dict.fromkeys(devices[name][rail] for name in nodes))
+            found.append(Rail(device, nodes, figure or None, healthy))
+    return pairs, found
+
+
+def to_leave_out(slow_nodes: Sequence[str], slow_links: Sequence[Link]) -> list[str]:
+    """The slow nodes, and few enough others that no slow link is left. On a tie the later rank goes."""
+    chosen, links = list(slow_nodes), list(slow_links)
+    while links := [link for link in links if not set(link) & set(chosen)]:
+        ends = [name for link in links for name in reversed(link)]
+        chosen.append(max(ends, key=ends.count))
+    return chosen

@@ -1,0 +1,219 @@
+"""Reads what rccl-tests and nccl-tests print, live or saved. Columns are found by the header, never by position."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from orchestrator.bench.model import Result, Row, bus_factor
+from orchestrator.errors import OrchError
+from orchestrator.text import count, printable, size
+
+# Tags that mpirun, srun -l, pdsh and timestamping tools put before each line.
+_PREFIX = re.compile(
+    r"^(?:\s*(?:\[[^\]]*\])+<std(?:out|err)>:|\s*\d+: |[A-Za-z][\w.-]*: (?=[ #]|\d+ )"
+    r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,:+Z-]*\]? )+"
+)
+_LIBRARY_LOG = re.compile(r"(?:[A-Za-z][\w.-]{0,255})?:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN|TRACE)")
+_RANK = re.compile(r"#\s+Rank\s+(\d{1,6})\b.*? on\s+(\S+) device\s+\d+ \[[^\]]*\]\s*(.*)")
+_ROW = re.compile(r"\s*\d{1,15}\s+\d{1,15}\s+[a-z]\w*(?:\s|$)", re.ASCII)
+_FOOTER = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)\s+(OK|FAILED)")
+_FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout)|Avg bus bandwidth.*FAILED")
+NETWORK = re.compile(r"NCCL INFO Using network (\S+)")
+# Causes, the most telling first.
+_CAUSES = [
+    re.compile(pattern)
+    for pattern in (
+        r"not enough slots available.*",
+        r"error while loading shared libraries.*",
+        r"(?<=NCCL WARN )(?!.*(?:iommu=pt|NUMA auto balancing)).+",
+        r"Test (?:\w+ )?(?:failure|timeout).*",
+        r"Avg bus bandwidth.*FAILED",
+        r"(?:mpirun|prterun) (?:noticed|was unable|has detected|detected).*",
+        r"(?:ORTE|PRTE) (?:was unable|has lost|does not know).*",
+    )
+]
+REBUILD = "Build rccl-tests with `make MPI=1 MPI_HOME=...`, or use --engine torch."
+
+
+class NoResult(OrchError):
+    """The output is of a run that failed, or is not all there."""
+
+
+class Output:
+    """Takes the output line by line."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.network: str | None = None
+        self._columns: list[str] = []
+        self._headers = 0
+        self._ranks: list[tuple[int, str, str]] = []
+        self._labels: dict[str, str] = {}
+        self._in_place_unchecked = False
+        self._named: str | None = None
+        self._backends: set[str] = set()
+        self._causes: dict[int, str] = {}
+        self._out_of_bounds: int | None = None
+        self._damaged: int | None = None
+        self._failed = False
+        self._begun = ""
+        self._line = 0
+
+    @property
+    def recognised(self) -> bool:
+        return bool(self._headers or self._ranks or self._causes)
+
+    @property
+    def cause(self) -> str:
+        return self._causes[min(self._causes)] if self._causes else ""
+
+    @property
+    def separate_runs(self) -> int:
+        """How many one-rank tests this holds; 0 if any has more ranks."""
+        return 0 if any(rank for rank, _, _ in self._ranks) else len(self._ranks)
+
+    def feed(self, line: str) -> Row | None:
+        """A line of stdout. Returns the row that it completes."""
+        self._line += 1
+        line = _PREFIX.sub("", printable(line.rstrip("\r\n")).replace("\xa0", " "))
+        self.overhear(line)
+        if log := _LIBRARY_LOG.search(line) if "NCCL" in line else None:
+            # A row is printed in pieces, and the library's log lands between them.
+            if self._begun or _ROW.match(line):
+                self._begun += line[: log.start()]
+            return None
+        if not line.strip():
+            return None
+        line, self._begun = self._begun + line, ""
+        if line.lstrip().startswith("#"):
+            self._comment(line.strip())
+        elif self._columns and _ROW.match(line):
+            try:
+                self.rows.append(self._row(line.split()))
+                return self.rows[-1]
+            except (ValueError, IndexError):
+                self._damaged = self._damaged or self._line
+        return None
+
+    def overhear(self, line: str) -> None:
+        """A line that is no part of the table, but may name the library, the network or a failure."""
+        if network := NETWORK.search(line):
+            self.network = "Socket" if self.network == "Socket" else network[1]
+        if re.search(r"rccl-tests:|RCCL version|\bAMD\b|Instinct|Radeon", line):
+            self._backends.add("rccl")
+        elif re.search(r"nccl-tests version|\+cuda|cudaDriver|NVIDIA|Tesla|\b[ABHV][12]00\b", line):
+            self._backends.add("nccl")
+        self._failed = self._failed or bool(_FAILURE.search(line))
+        for weight, pattern in enumerate(_CAUSES):
+            if found := pattern.search(line):
+                cause = found[0].strip()[:300] if weight else "mpirun has too few slots for the ranks asked of it"
+                self._causes.setdefault(weight, cause)
+
+    def _comment(self, line: str) -> None:
+        words = line[1:].split()
+        if words[:1] == ["size"] and "busbw" in words and "algbw" in words:
+            self._columns = words
+            self._headers += 1
+        elif rank := _RANK.match(line):
+            self._ranks.append((int(rank[1]), rank[2], rank[3]))
+        elif footer := _FOOTER.match(line):
+            self._out_of_bounds = max(int(footer[1]), footer[2] == "FAILED")
+        elif named := re.search(r"Collective test starting: (\w+?)_perf", line):
+            self._named = named[1]
+
+    def _row(self, words: list[str]) -> Row:
+        first = self._columns.index("algbw") - 1
+        names = self._columns[:first]
+        if "redop" in names and not words[names.index("redop")][0].isalpha():
+            words.insert(names.index("redop"), "")  # old alltoall leaves it blank
+        cells = list(zip(self._columns, words, strict=False))
+        checks = [(name, word) for name, word in cells if name in ("#wrong", "error")]
+        if len(checks) < sum(name in ("#wrong", "error") for name in self._columns):
+            raise ValueError
+        # The old `error` is the largest deviation, not a count; the footer tells whether it was too large.
+        counts = [int(_number(word)) * (name == "#wrong") for name, word in checks if word != "N/A"]
+        self._labels = dict(cells[:first])
+        self._in_place_unchecked = len(checks) == 2 and checks[0][1] != checks[1][1] == "N/A"
+        time_us, algbw, busbw = map(_number, (words[first], words[first + 1], words[first + 2]))
+        return Row(int(words[0]), time_us, algbw, busbw, sum(counts) if counts else None)
+
+    def result(self) -> Result:
+        """The whole of one run that succeeded, or NoResult."""
+        self._require_success()
+        ranks = max((rank + 1 for rank, _, _ in self._ranks), default=None)
+        largest = max(self.rows, key=lambda row: row.bytes)
+        collective = self._named or self._guess_collective(largest)
+        gpus = {gpu for _, _, gpu in self._ranks}
+        return Result(
+            "rccl-tests",
+            max(self._backends, default="unknown"),  # RCCL's log says NCCL too, so any sign of RCCL wins
+            ranks or _only_fitting_ranks(collective, largest),
+            self.rows,
+            collective=collective,
+            dtype=self._labels.get("type", "float"),
+            nodes=list(dict.fromkeys(host for _, host, _ in self._ranks)),
+            gpu=", ".join(sorted(gpus - {""})) or None,
+            network=self.network,
+        )
+
+    def _require_success(self) -> None:
+        if self.separate_runs > 1:
+            raise NoResult(
+                f"{self.separate_runs} separate one-rank tests ran: the binary was built without MPI", REBUILD
+            )
+        if self._headers > 1:
+            raise NoResult(f"this is the output of {self._headers} runs", "Save each run to a file of its own.")
+        require_right_values(self.rows)
+        if self._out_of_bounds:
+            raise NoResult(f"the run failed its check: {count(self._out_of_bounds, 'result')} out of bounds")
+        if self._failed or (self.cause and self._out_of_bounds is None):
+            raise NoResult(f"the run failed: {self.cause}")
+        if not self.rows:
+            raise NoResult("the output ends before its first row: the run hung, or the output is cut")
+        if self._out_of_bounds is None:
+            raise NoResult(
+                f"the output ends after {size(self.rows[-1].bytes)}, without the `Out of bounds values` line: "
+                "the run hung, or the output is cut"
+            )
+        if self._damaged:
+            raise NoResult(f"line {self._damaged} is a row that does not fit the header")
+        if self.separate_runs and not any(row.busbw for row in self.rows):
+            raise NoResult("only one rank ran, so nothing crossed a link", "Run it on two GPUs or more.")
+
+    def _guess_collective(self, row: Row) -> str:
+        """Older versions do not name it, but the labels and busbw over algbw mostly give it away."""
+        reduces = self._labels.get("redop", "") not in ("", "none")
+        if self._labels.get("root", "-1") != "-1":
+            return "broadcast" if not reduces and row.busbw == row.algbw else "unknown"
+        if reduces:
+            return "reduce_scatter" if row.busbw < row.algbw else "all_reduce"
+        if row.busbw >= row.algbw:
+            return "unknown"
+        if self._in_place_unchecked or self._labels.get("redop") == "":
+            return "alltoall"
+        return "all_gather" if row.wrong is not None or "redop" not in self._labels else "unknown"
+
+
+def require_right_values(rows: list[Row]) -> None:
+    for row in rows:
+        if row.wrong:
+            raise NoResult(
+                f"{count(row.wrong, 'value')} arrived wrong at {size(row.bytes)}",
+                "Data is being corrupted. `orch rccl-bench --locate` looks for the node; `orch doctor` checks the GPUs.",
+            )
+
+
+def _number(word: str) -> float:
+    value = float(word)
+    if not math.isfinite(value) or value < 0:
+        raise ValueError
+    return value
+
+
+def _only_fitting_ranks(collective: str, row: Row) -> int | None:
+    """Where the list of devices is missing: the one count of ranks that the two rounded bandwidths allow."""
+    if collective not in ("all_reduce", "all_gather", "reduce_scatter", "alltoall"):
+        return None
+    fitting = [n for n in range(2, 1025) if abs(row.algbw * bus_factor(collective, n) - row.busbw) <= 0.015]
+    return fitting[0] if len(fitting) == 1 else None
