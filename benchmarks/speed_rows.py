@@ -1,0 +1,199 @@
+"""What is measured. Each row yields figures; each checks that the work was really done."""
+
+import re
+import shutil
+import time
+from pathlib import Path
+
+from tests.support import CHECKOUT, VENV_SETUP, wait_for
+
+from .speed_bench import MB, Figure, Goal, command_line, measure, write_training_log
+
+CLOCK = ["date", "+started=%s.%N"]
+DELAY_MS = 50
+
+
+def start_times(usage, hosts):
+    times = [float(found) for found in re.findall(rb"started=(\d+\.\d{9})", usage.head)]
+    assert len(times) == hosts, f"{len(times)} of {hosts} hosts started"
+    return times
+
+
+def pick(taken, value):
+    return {name: [value(sample) for sample in samples] for name, samples in taken.items()}
+
+
+def launch(bench):
+    """A whole `orch up -- true`."""
+    cluster = bench.cluster(bench.sizes.hosts)
+    taken = bench.rounds(bench.tools(), lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).seconds)
+    yield Figure(f"`orch up -- true`, {len(cluster)} hosts", "s", taken, Goal(0.7, "pdsh"), Goal(1.5, "paramiko"))
+
+
+def spread(bench):
+    """From the first host's start to the last one's."""
+    cluster = bench.cluster(bench.sizes.hosts)
+
+    def take(tool):
+        times = start_times(measure(cluster, command_line(tool, cluster, CLOCK)), len(cluster))
+        return max(times) - min(times)
+
+    taken = bench.rounds(bench.tools(), take)
+    yield Figure(f"First to last start, {len(cluster)} hosts", "s", taken, Goal(1 / 40, "pdsh"), Goal(1 / 100, "pdsh"))
+
+
+def output(bench):
+    """Many lines, all stored and shown.
+
+    Ansible does not stream, and Fabric takes many minutes, so they sit this one out.
+    """
+    cluster = bench.cluster(bench.sizes.writers)
+    lines = bench.sizes.lines
+    log = write_training_log(cluster.folder / "training.log", lines // len(cluster))
+
+    def take(tool):
+        usage = measure(cluster, command_line(tool, cluster, ["cat", log]))
+        assert usage.lines == lines, f"{tool} showed {usage.lines} of {lines} lines"
+        return usage.seconds
+
+    taken = bench.rounds(bench.tools(["pdsh", "pdsh-curve25519", "paramiko"]), take)
+    assert measure(cluster, ["orch", "logs"]).lines == lines, "orch did not store every line"
+    yield Figure(f"{lines:,} lines from {len(cluster)} hosts", "s", taken, Goal(0.6, "pdsh"), Goal(0.35, "pdsh"))
+
+
+def first_step(bench):
+    """From the command to the first training step."""
+    cluster = bench.cluster(3)
+    for rank, host in enumerate(cluster):
+        shutil.copy(CHECKOUT / "tests/support/train.py", host.home)
+        flags = f"--nnodes 3 --node-rank {rank} --master-addr {cluster[0].address()} --master-port 29400"
+        host.write("by-hand.sh", f"{VENV_SETUP}\nGLOO_SOCKET_IFNAME={host.nic()} exec torchrun {flags} train.py\n")
+    inventory = cluster.inventory(job={"setup": VENV_SETUP, "command": "torchrun train.py"})
+
+    def take(tool):
+        argv = ["orch", "up", inventory] if tool == "orch" else command_line(tool, cluster, ["sh", "by-hand.sh"])
+        usage = measure(cluster, argv, mark=b"first step")
+        assert usage.head.count(b"first step") == 3, f"{tool} did not train on every host"
+        return usage.seconds_to_mark
+
+    taken = bench.rounds(bench.tools(["pdsh"]), take)
+    yield Figure("Command to first training step, 3 hosts", "s", taken, Goal(1.1, "pdsh"), Goal(1.0, "pdsh"))
+
+
+def _few_and_many(bench, command, **options):
+    cluster = bench.cluster(bench.sizes.many)
+    counts = (bench.sizes.few, bench.sizes.many)
+    taken = bench.rounds(counts, lambda n: measure(cluster, command_line("orch", cluster, command, n), **options))
+    return [taken[count] for count in counts]
+
+
+def scale(bench):
+    """Many hosts against few."""
+    few, many = _few_and_many(bench, ["true"])
+    peer = f"{bench.sizes.few} hosts"
+    taken = pick({"orch": many, peer: few}, lambda usage: usage.seconds)
+    yield Figure(f"`orch up -- true`, {bench.sizes.many} hosts", "s", taken, Goal(11, peer), Goal(8, peer))
+
+
+def memory(bench):
+    """The controller's peak memory, with many hosts and with a big log (which is written once)."""
+    cluster, size = bench.cluster(bench.sizes.many), f"{bench.sizes.big_log // MB:,} MB"
+    taken = bench.rounds(["orch"], lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).megabytes)
+    yield Figure(f"Controller memory, {len(cluster)} hosts", "MB", taken, Goal(300), Goal(150))
+    controller, written = bench.big_run
+    read = measure(controller, ["orch", "logs"])
+    assert read.lines == written.lines, f"orch stored {read.lines} of {written.lines} lines"
+    for command, usage in (("up", written), ("logs", read)):
+        work = f"Controller memory, `orch {command}` with {size} of logs"
+        yield Figure(work, "MB", {"orch": [usage.megabytes]}, Goal(300), Goal(150))
+
+
+def _cpu_seconds(pids):
+    tasks = (task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def _resident_megabytes(pids):
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return sum(int(re.search(r"VmRSS:\s*(\d+)", status)[1]) for status in statuses) * 1024 / MB
+
+
+def supervisor(bench):
+    """Everything that orch keeps on a node beside a silent, detached job; the costliest node."""
+    cluster = bench.cluster(bench.sizes.writers, "idle")
+    cluster.orch("up", "-d", cluster.inventory(), "--", "sleep", "86400").expect()
+    wait_for(lambda: sum(process.name == "sleep" for process in cluster.processes()) == len(cluster))
+    time.sleep(2)  # The launch's helpers leave, and the gang's links come up.
+    nodes = [[process.pid for process in host.processes() if process.name != "sleep"] for host in cluster]
+
+    def take(_):
+        before = [_cpu_seconds(pids) for pids in nodes]
+        time.sleep(bench.sizes.idle / bench.repeat)
+        used = max(_cpu_seconds(pids) - earlier for pids, earlier in zip(nodes, before, strict=True))
+        return max(map(_resident_megabytes, nodes)), 100 * used * bench.repeat / bench.sizes.idle
+
+    taken = bench.rounds(["orch"], take)
+    cluster.orch("down").expect()
+    work = f"An idle supervisor in a gang of {len(cluster)}"
+    yield Figure(f"{work}, memory", "MB", pick(taken, lambda sample: sample[0]), Goal(30), Goal(15))
+    yield Figure(f"{work}, CPU", "% of a core", pick(taken, lambda sample: sample[1]), Goal(0.5))
+
+
+def tail(bench):
+    """`orch logs --tail 100`, of a big log against a small one."""
+    small = f"{bench.sizes.small_log / MB:g} MB"
+    controllers = {"orch": bench.big_run[0], small: bench.logging_run(bench.sizes.small_log)[0]}
+
+    def take(name):
+        usage = measure(controllers[name], ["orch", "logs", "--tail", "100"])
+        assert usage.lines >= 100, f"--tail 100 showed {usage.lines} lines"
+        return usage.seconds
+
+    work = f"`orch logs --tail 100`, {bench.sizes.big_log // MB:,} MB of logs"
+    yield Figure(work, "s", bench.rounds(controllers, take, factor=5), Goal(1.5, small), Goal(1.0, small))
+
+
+def startup(bench):
+    """`orch --help`, and `orch status` of a finished run, against an empty Typer app's help."""
+    cluster = bench.cluster(3)
+    measure(cluster, command_line("orch", cluster, ["true"]))
+    empty = cluster.write("empty.py", "import typer\n\ntyper.run(lambda: None)\n")
+    commands = {"--help": ["orch", "--help"], "status": ["orch", "status"], "typer": ["python", empty, "--help"]}
+    taken = bench.rounds(commands, lambda name: measure(cluster, commands[name]).seconds, factor=5)
+    for name in ("--help", "status"):
+        samples = {"orch": taken[name], "typer": taken["typer"]}
+        yield Figure(f"`orch {name}`", "s", samples, Goal(1.3, "typer"), Goal(1.0, "typer"))
+
+
+def round_trips(bench):
+    """The round trips of a launch: the time that it gains when the hosts are 50 ms away, over 50 ms."""
+    near, far = bench.cluster(3), bench.cluster(3, "far")
+    far.controller.delay(DELAY_MS // 2)
+
+    def moments(tool, cluster):
+        usage = measure(cluster, command_line(tool, cluster, CLOCK))
+        return max(start_times(usage, 3)) - usage.began, usage.seconds
+
+    def take(tool):
+        pairs = zip(moments(tool, near), moments(tool, far), strict=True)
+        return [(late - early) * 1000 / DELAY_MS for early, late in pairs]
+
+    taken = bench.rounds(bench.tools(), take)
+    yield Figure("Round trips until the job starts", "", pick(taken, lambda sample: sample[0]))
+    yield Figure("Round trips of the whole command", "", pick(taken, lambda sample: sample[1]))
+
+
+def per_node(bench):
+    """What one more node costs the controller: the slope from few hosts to many."""
+    few, many = _few_and_many(bench, ["sleep", "1"], count_handles=True)
+    added = bench.sizes.many - bench.sizes.few
+    costs = [("cpu", "CPU", "ms", 1000), ("megabytes", "memory", "kB", 1000)]
+    for field, name, unit, factor in [*costs, ("threads", "threads", "", 1), ("descriptors", "descriptors", "", 1)]:
+        slopes = [(getattr(b, field) - getattr(a, field)) * factor / added for a, b in zip(few, many, strict=True)]
+        yield Figure(f"Controller {name} per node", unit, {"orch": slopes})
+
+
+ROWS = {
+    row.__name__.replace("_", "-"): row
+    for row in (launch, spread, output, first_step, supervisor, startup, round_trips, tail, scale, memory, per_node)
+}
