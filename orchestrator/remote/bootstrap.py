@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import threading
 import zlib
 from functools import cache
 from pathlib import Path
 from shlex import quote
 
-from orchestrator.errors import Unreachable
 from orchestrator.inventory.model import Node
 from orchestrator.node import stage
+from orchestrator.remote.access import Failure
+from orchestrator.remote.causes import last_lines
 from orchestrator.remote.pipe import Pipe
-from orchestrator.text import decode, printable
+from orchestrator.text import decode
 
 _CONDA_HOMES = ("/opt/conda", *(f'"$HOME"/{name}' for name in ("miniconda3", "miniforge3", "anaconda3", "mambaforge")))
 _PYTHONS = (
@@ -25,6 +27,11 @@ _PYTHONS = (
 _TOO_OLD = 97
 _NO_PYTHON = "orch-no-python"
 _MAX_LOGIN_NOISE = 1 << 20
+_reading = threading.Lock()
+
+
+class NoHelper(Failure):
+    """The pipe ended before the helper's greeting."""
 
 
 @cache
@@ -55,7 +62,8 @@ def command(node: Node) -> str:
         f'for p in {pythons}; do command -v "$p" >/dev/null || continue; "$p" -I -S -c "$0"; s=$?; '
         f"[ $s = {_TOO_OLD} ] || [ $s = 126 ] || [ $s = 127 ] || exit $s; done; echo {_NO_PYTHON} >&2; exit 1"
     )
-    length = len(_first_stage(node.state_dir))
+    with _reading:  # or every node's thread would fill the cache for itself
+        length = len(_first_stage(node.state_dir))
     start = f"import sys;sys.version_info<(3,8) and sys.exit({_TOO_OLD});exec(sys.stdin.buffer.read({length}))"
     return f"exec /bin/sh -c {quote(search)} {quote(start)} {quote((node.python or '').removeprefix('~/'))}"
 
@@ -79,13 +87,16 @@ def greet(node: Node, pipe: Pipe) -> bytes:
         if greeted and rest[:1] == b"!":
             return rest[1:]
         if greeted and rest[:1] == b"?":
-            heard, reply = rest[1:], _bundle()
-    raise Unreachable(node.name, "the login prints without end", "Keep its shell's start-up files quiet.")
+            with _reading:
+                heard, reply = rest[1:], _bundle()
+    raise Failure("the login prints without end", "Keep its shell's start-up files quiet.")
 
 
-def _failure(node: Node, words: str) -> Unreachable:
+def _failure(node: Node, words: str) -> NoHelper:
     if _NO_PYTHON in words:
         message = f"{node.python} is not a Python 3.8 or newer" if node.python else "no Python 3.8 or newer was found"
-        return Unreachable(node.name, message, "Install python3, or give its path as `python:` in the inventory.")
-    lines = printable(words.replace("\r", "")).strip().splitlines()
-    return Unreachable(node.name, " ".join(lines[-2:])[-400:] or "the login ended before orch's helper started")
+        return NoHelper(message, "Install python3, or give its path as `python:` in the inventory.")
+    if "state_dir" in words:
+        return NoHelper(last_lines(words), "Set `state_dir:` to a folder of this user's that has room.")
+    said = f": {last_lines(words)}" if words.strip() else ""
+    return NoHelper(f"the login ended before orch's helper started{said}", "Check that `ssh HOST true` works.")

@@ -4,34 +4,49 @@ from __future__ import annotations
 
 import os
 import pwd
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import resource
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
 from orchestrator.remote import bootstrap
+from orchestrator.remote.access import Access as Access
+from orchestrator.remote.access import Answers, Failure
+from orchestrator.remote.attempt import LOGIN_SECONDS, Attempt
 from orchestrator.remote.fleet import Fleet, Outcomes, in_parallel
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.session import Session
 
+if TYPE_CHECKING:
+    from orchestrator.remote.openssh import OpenSsh
+    from orchestrator.remote.ssh import Ssh
+    from orchestrator.remote.ssh_config import Config
 
-@dataclass(frozen=True)
-class Access:
-    """How orch may get in. Without the callbacks it never asks anything."""
+_DESCRIPTORS_A_NODE = 6  # with the run's log files
 
-    accept_new: bool = False
-    password: str | None = None
-    ask_secret: Callable[[str], str] | None = None  # prompt -> a key's passphrase
-    ask_trust: Callable[[Sequence[str]], bool] | None = None  # one line for each unknown host key -> trust them all?
+
+class _NotConnected(Unreachable):
+    def __init__(self, node: str, failure: Failure) -> None:
+        super().__init__(node, failure.message, failure.fix)
+        self.question = failure.question
 
 
 class Connector:
     def __init__(self, access: Access | None = None, reporter: Reporter = QUIET) -> None:
         self.access = access or Access()
         self._reporter = reporter
+        self._answers = Answers(self.access)
         self._sessions: list[Session] = []
+        self._attempts: set[Attempt] = set()
+        self._lock = threading.Lock()
+        self._config: Config | None = None
+        self._ssh: Ssh | None = None
+        self._openssh: OpenSsh | None = None
 
     def __enter__(self) -> Connector:
         return self
@@ -44,25 +59,119 @@ class Connector:
         return Fleet(self.try_connect(nodes).require("cannot be reached").values())
 
     def try_connect(self, nodes: Iterable[Node], timeout: float | None = None) -> Outcomes[Session]:
-        with self._reporter.phase("Connecting"):
-            return in_parallel({node.name: partial(self.open, node, timeout) for node in nodes}, self._reporter)
+        """Asks the user, in this thread, about host keys and passphrases, and tries those nodes again."""
+        by_name = {node.name: node for node in nodes}
+        _allow_descriptors(len(by_name) * _DESCRIPTORS_A_NODE + 256)
+        merged: Outcomes[Session] = Outcomes()
+        names = list(by_name)
+        while names:
+            with self._reporter.phase("Connecting"):
+                tasks = {name: partial(self.open, by_name[name], timeout) for name in names}
+                outcomes = in_parallel(tasks, self._reporter)
+            merged.results |= outcomes.results
+            merged.errors |= outcomes.errors
+            questions = {n: e.question for n, e in outcomes.errors.items() if isinstance(e, _NotConnected)}
+            answered = self._answers.ask(filter(None, questions.values()))
+            names = [name for name, question in questions.items() if question in answered]
+        return Outcomes(
+            {name: merged.results[name] for name in by_name if name in merged.results},
+            {name: merged.errors[name] for name in by_name if name not in merged.results},
+        )
 
     def open(self, node: Node, timeout: float | None = None) -> Session:
-        """One new session, or Unreachable. Asks nothing, so any thread may use it to reconnect."""
-        pipe = self._pipe(node)
-        session = Session(node, pipe, bootstrap.greet(node, pipe))
-        self._sessions.append(session)
-        return session
+        """One new session within `timeout`, or Unreachable. Asks nothing, so any thread may use it to reconnect."""
+        attempt = Attempt(timeout)
+        with self._lock:
+            self._attempts.add(attempt)
+        try:
+            session = attempt.run(partial(self._start, node, attempt))
+        except Failure as failure:
+            raise _NotConnected(node.name, failure) from None
+        except OSError as error:
+            raise Unreachable(node.name, f"this machine could not connect: {error.strerror or error}") from error
+        else:
+            with self._lock:
+                self._sessions = [*(other for other in self._sessions if other.alive), session]
+            return session
+        finally:
+            with self._lock:
+                self._attempts.discard(attempt)
 
     def close(self) -> None:
-        for session in self._sessions:
-            session.close()
+        """Waits for no node."""
+        with self._lock:
+            attempts, sessions, self._sessions = list(self._attempts), self._sessions, []
+            transports, self._openssh = (self._ssh, self._openssh), None
+        for attempt in attempts:
+            attempt.abandon()
+        for closable in (*sessions, *filter(None, transports)):
+            closable.close()
 
-    def _pipe(self, node: Node) -> Pipe:
-        if node.connection != "local":
-            raise Unreachable(node.name, "SSH has not landed yet")
+    def _start(self, node: Node, attempt: Attempt) -> Session:
+        def greet(pipe: Pipe) -> Session:
+            return Session(node, pipe, bootstrap.greet(node, pipe))
+
+        command = bootstrap.command(node)
+        if node.connection == "local":
+            local = _local_pipe(command)
+            attempt.own(local.close)
+            _wait_for_shell(attempt)
+            session = greet(local)
+            local.stop_on_close = False  # the helper has commands to stop before it ends
+            return session
+        from orchestrator.remote.target import resolve
+
+        target = resolve(self._ssh_config(), node)
+        if node.connection == "openssh":
+            return self._system_ssh().run(node, target, command, attempt, greet)
+        pipe = self._paramiko().start(target, command, attempt)
+        _wait_for_shell(attempt)
+        return greet(pipe)
+
+    def _ssh_config(self) -> Config:
+        from orchestrator.remote.ssh_config import Config
+
+        with self._lock:
+            self._config = self._config or Config()
+            return self._config
+
+    def _paramiko(self) -> Ssh:
+        from orchestrator.remote.ssh import Ssh
+
+        with self._lock:
+            self._ssh = self._ssh or Ssh(self._answers, self._reporter)
+            return self._ssh
+
+    def _system_ssh(self) -> OpenSsh:
+        from orchestrator.remote.openssh import OpenSsh
+
+        with self._lock:
+            self._openssh = self._openssh or OpenSsh(self._answers)
+            return self._openssh
+
+
+def _wait_for_shell(attempt: Attempt) -> None:
+    attempt.step(
+        LOGIN_SECONDS,
+        "timed out: the login was accepted, but its shell hangs",
+        "Look for a stuck home directory, or a start-up file that waits for input.",
+    )
+
+
+def _local_pipe(command: str) -> ProcessPipe:
+    """With the environment that sshd would give, and nothing of ours."""
+    home = os.path.expanduser("~")
+    env = {"HOME": home, "SHELL": "/bin/sh", "PATH": "/usr/local/bin:/usr/bin:/bin"}
+    with suppress(KeyError):  # a container may run as a user who has no name
         user = pwd.getpwuid(os.getuid())
-        home = os.path.expanduser("~")
-        env = {"HOME": home, "USER": user.pw_name, "LOGNAME": user.pw_name, "SHELL": user.pw_shell or "/bin/sh"}
-        env["PATH"] = "/usr/local/bin:/usr/bin:/bin"
-        return ProcessPipe(["/bin/sh", "-c", bootstrap.command(node)], env, home)
+        env |= {"USER": user.pw_name, "LOGNAME": user.pw_name}
+        if os.path.basename(user.pw_shell) not in ("", "false", "nologin"):
+            env["SHELL"] = user.pw_shell
+    return ProcessPipe(["/bin/sh", "-c", command], env, home if os.path.isdir(home) else "/", stop_on_close=True)
+
+
+def _allow_descriptors(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
+import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -21,42 +24,67 @@ class Pipe(Protocol):
         """After the end: what the command, or the transport, said on stderr."""
 
     def close(self) -> None:
-        """Never blocks for long, and wakes a waiting `receive`."""
+        """Never blocks, and wakes a waiting `receive`."""
 
 
 class ProcessPipe:
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str] | None = None, cwd: str | None = None) -> None:
+    """A child's stdin and stdout. Closing ends its input; with `stop_on_close` it is also told to end."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        *,
+        stop_on_close: bool = False,
+    ) -> None:
+        self.stop_on_close = stop_on_close
+        self._closing = threading.Lock()
+        self._words = ""
         self._stderr = tempfile.TemporaryFile()
-        # In a session of its own, Ctrl-C does not reach it: the controller needs it to stop the job.
-        self._process = subprocess.Popen(
-            argv,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            env=env,
-            cwd=cwd,
-            bufsize=0,
-            start_new_session=True,
-        )
-        assert self._process.stdin and self._process.stdout
-        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        self._socket, theirs = socket.socketpair()  # one descriptor, and unlike a pipe it can wake its reader
+        with theirs:
+            # In a session of its own, Ctrl-C does not reach it: the controller needs it to stop the job.
+            ends = theirs.fileno()
+            self._process = subprocess.Popen(
+                argv, stdin=ends, stdout=ends, stderr=self._stderr, env=env, cwd=cwd, start_new_session=True
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
 
     def send(self, data: bytes) -> None:
-        rest = memoryview(data)
-        try:
-            while rest:
-                rest = rest[self._stdin.write(rest) :]
-        except ValueError as closed:
-            raise BrokenPipeError from closed
+        self._socket.sendall(data)
 
     def receive(self) -> bytes:
-        return self._stdout.read(1 << 18)
+        try:
+            return self._socket.recv(1 << 18)
+        except OSError:
+            return b""
 
     def last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
-        end = os.fstat(self._stderr.fileno()).st_size
-        return os.pread(self._stderr.fileno(), 4096, max(0, end - 4096)).decode(errors="replace")
+        return self._read_stderr()
 
     def close(self) -> None:
-        self._stdin.close()
+        if not self._closing.acquire(blocking=False):
+            return
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        self._read_stderr()
+        self._stderr.close()
+        if self._process.poll() is None:
+            with suppress(OSError):
+                if self.stop_on_close:
+                    os.killpg(self._process.pid, signal.SIGTERM)
+            with suppress(RuntimeError):  # no thread starts once Python is exiting
+                threading.Thread(target=self._process.wait, daemon=True).start()
+
+    def _read_stderr(self) -> str:
+        with suppress(OSError, ValueError):
+            end = os.fstat(self._stderr.fileno()).st_size
+            self._words = os.pread(self._stderr.fileno(), 4096, max(0, end - 4096)).decode(errors="replace")
+        return self._words

@@ -1,0 +1,55 @@
+"""The usual reasons why a host cannot be reached, worded once for every transport."""
+
+from __future__ import annotations
+
+from orchestrator.remote.access import Failure
+from orchestrator.text import printable
+
+CHECK_NETWORK = "Check that it is up, and that no firewall is in the way."
+CHECK_LOGIN = "Check `user` and `key` in the inventory, or pass --ask-pass."
+USE_OPENSSH = "Set `connection: openssh` to use the system's ssh."
+
+
+def no_answer(port: int) -> Failure:
+    return Failure(f"timed out: no answer on port {port}", CHECK_NETWORK)
+
+
+def of_network(words: str, port: int) -> Failure | None:
+    """From the C library's words, which is also all that ssh or a jump host passes on."""
+    words = words.lower()
+    if any(sign in words for sign in ("not known", "name resolution", "no address associated", "could not resolve")):
+        return Failure("the host name was not found", "Check its spelling, or give its address as `host:`.")
+    if "connection refused" in words:
+        return Failure(f"the connection to port {port} was refused", "Start sshd there, or set `port:`.")
+    if "no route to host" in words or "unreachable" in words or "host is down" in words:
+        return Failure("there is no route to it", "Check that it is up, and whether it needs a VPN or `jump:`.")
+    if "timed out" in words:
+        return no_answer(port)
+    if "administratively prohibited" in words:
+        return Failure("the jump host forbids forwarding", "Set `AllowTcpForwarding yes` in its sshd_config.")
+    return None
+
+
+def changed_key(place: str, repair: str) -> Failure:
+    return Failure(
+        f"its host key has changed, and no longer matches {place}",
+        f"If the host was reinstalled, run: {repair}",
+    )
+
+
+def revoked_key(place: str) -> Failure:
+    return Failure(f"its host key is revoked in {place}", "Give the host a new key: `ssh-keygen -A` makes one.")
+
+
+def too_many_keys() -> Failure:
+    return Failure("the server hung up after too many wrong keys", "Name the right one as `key:` in the inventory.")
+
+
+def was_dropped(words: str) -> bool:
+    """Whether ssh says that the server hung up before its greeting."""
+    return "_exchange_identification" in words and "open failed" not in words
+
+
+def last_lines(words: str) -> str:
+    """The end of what a program said, as one safe line."""
+    return " ".join(printable(words.replace("\r", "")).strip().splitlines()[-2:])[-400:]
