@@ -1,0 +1,140 @@
+"""The one explanation of a run: which node failed first, why, the lines that prove it, and the fix."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from orchestrator.diagnose import stacks
+from orchestrator.diagnose.logfiles import stories_from_files
+from orchestrator.diagnose.signatures import BY_KIND
+from orchestrator.diagnose.story import Story, Verdict
+from orchestrator.diagnose.suspects import Case, Suspect, Weight
+
+__all__ = ["Story", "Verdict", "explain", "stories_from_files"]
+
+_LONGEST_CAUSE, _LONGEST_LINE = 200, 400
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+def explain(stories: Sequence[Story]) -> Verdict | None:
+    """None for a run that is healthy, or that was only told to stop."""
+    suspects = [Suspect(story) for story in stories]
+    accused = sorted(
+        ((suspect, suspect.best) for suspect in suspects if suspect.best),
+        key=lambda pair: (pair[1].strength, pair[0].when),
+    )
+    hung = any(story.stacks is not None for story in stories)
+    if accused and accused[0][1].weight <= Weight.UNEXPLAINED:
+        return _verdict(*accused[0], suspects)
+    if hung:
+        return _hang(suspects, [pair for pair in accused if not pair[0].after_stop(pair[1])])
+    if not any(_went_wrong(suspect) for suspect in suspects):
+        return _finding(suspects)
+    suspect, case = accused[0]
+    waited = [pair for pair in accused if pair[1].weight == Weight.SYMPTOM]
+    if waited and (case.doubtful or case.weight >= Weight.HINT):  # a time-out means that nobody had died
+        suspect, case = waited[0]
+    if case.weight >= Weight.SYMPTOM:
+        suspect, case = _absent_peer(suspect, case, suspects)
+    return _verdict(suspect, case, suspects)
+
+
+def _went_wrong(suspect: Suspect) -> bool:
+    if suspect.story.state == "stopped":
+        return bool(suspect.deaths) and any(not suspect.after_stop(case) for case in suspect.cases)
+    if suspect.story.state == "running":
+        return bool(suspect.deaths and suspect.cases)
+    return any(not case.doubtful or suspect.story.state == "failed" for case in suspect.cases)
+
+
+def _absent_peer(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple[Suspect, Case]:
+    """Every error points elsewhere. If one node alone complains of nothing, they point at it."""
+    if case.kind not in ("peer-lost", "collective-timeout", "rendezvous-timeout"):
+        return witness, case
+    quiet = [each for each in suspects if all(one.weight < Weight.CONNECTION for one in each.cases)]
+    finished = [each for each in quiet if each.story.state == "succeeded"]
+    named = [each for each in quiet if each.story.address and _names(case.detail, each.story.address)]
+    candidates = finished or named or quiet
+    if not finished and len(candidates) != 1:
+        return witness, case
+    peer = min(candidates, key=lambda each: (each not in named, each.story.ended or 0))
+    evidence = [f"{witness.story.name}: {case.detail}"]
+    if finished:
+        return peer, Case(Weight.HINT, "left-early", "", evidence)
+    return peer, Case(Weight.HINT, case.kind, "", [*evidence, f"{peer.story.name} reported no error of its own"])
+
+
+def _names(line: str, address: str) -> bool:
+    return bool(re.search(rf"(?<![\w.]){re.escape(address)}(?![\w.]\w|\w)", line))
+
+
+def _hang(suspects: list[Suspect], earlier: list[tuple[Suspect, Case]]) -> Verdict:
+    dumps = [{**dump, "node": each.story.name} for each in suspects for dump in each.story.stacks or ()]
+    groups = stacks.group(dumps)
+    evidence = [_standing(group) for group in groups[:4]] or ["no node wrote any output, and none gave a stack"]
+    if groups and groups[0].odd:
+        odd = groups[0]
+        node, rank, _ = min(odd.members, key=lambda member: member.rank or 0)
+        where = f"at {odd.own}" if odd.own else f"and gave no stack ({odd.error})"
+        waits = next((f" while the others waited in {each.collective}" for each in groups[1:] if each.collective), "")
+        cause = f"the job hung: {odd.who} stood {where}{waits}"
+    elif earlier and not earlier[0][1].doubtful:
+        return _verdict(*earlier[0], suspects)
+    else:
+        node, rank = suspects[0].story.name, None
+        alike = len(groups) == 1 and groups[0].own
+        cause = f"the job hung with every rank at {alike}" if alike else "the job hung, and no rank stands out"
+    stood_out = bool(groups and groups[0].odd)
+    victims = [each.story.name for each in suspects if each.story.name != node and stood_out]
+    fix = BY_KIND["hang"].fix if stood_out else _HANG_WITHOUT_CULPRIT
+    return Verdict(node, rank, cause, evidence, fix, "hang", victims)
+
+
+_HANG_WITHOUT_CULPRIT = (
+    "If the pause is normal, raise `hang_timeout`. If all ranks wait in one collective, check the fabric with "
+    "`orch doctor` and `orch rccl-bench`."
+)
+
+
+def _standing(group: stacks.Group) -> str:
+    place = str(group.own) if group.own else f"no stack: {group.error}"
+    return f"{group.who}: {place}" + (f", waiting in {group.collective}" if group.collective else "")
+
+
+def _finding(suspects: list[Suspect]) -> Verdict | None:
+    """What is wrong with a run in which nothing failed."""
+    claims = [(each, each.clues.world) for each in suspects if each.clues.world]
+    alone = all(claim.size == 1 for _, claim in claims) or (len(claims) > 1 and all(claim.leads for _, claim in claims))
+    if len(suspects) > 1 and claims and alone:
+        evidence = [_shortened(f"{each.story.name}: {claim.line}", _LONGEST_LINE) for each, claim in claims[:3]]
+        known = BY_KIND["never-formed"]
+        return Verdict(claims[0][0].story.name, None, known.cause, evidence, known.fix, known.kind, [], True)
+    for suspect in suspects:
+        if nan := suspect.clues.nan:
+            return _verdict(suspect, Case(Weight.HINT, "nan-loss", "", [nan.line], nan.time, nan.rank), [suspect])
+    return None
+
+
+def _verdict(culprit: Suspect, case: Case, suspects: list[Suspect]) -> Verdict:
+    others = [each for each in suspects if each is not culprit]
+    alike = [each for each in others if each.best and _essence(each.best) == _essence(case)]
+    everywhere = bool(others) and len(alike) == len(others) and case.kind not in ("node-lost", "killed", "terminated")
+    victims = [
+        each.story.name
+        for each in others
+        if (each not in alike or case.weight >= Weight.SYMPTOM)
+        and (each.story.state == "stopped" or any(one.weight >= Weight.HINT for one in each.cases))
+    ]
+    evidence = [_shortened(line, _LONGEST_LINE) for line in case.evidence] or ["it printed nothing"]
+    cause, fix = _shortened(case.cause, _LONGEST_CAUSE), BY_KIND[case.kind].fix
+    everywhere = everywhere and case.weight < Weight.SYMPTOM  # what the network did may pass
+    return Verdict(culprit.story.name, case.rank, cause, evidence, fix, case.kind, victims, everywhere)
+
+
+def _essence(case: Case) -> tuple[str, str]:
+    return case.kind, case.cause if case.kind == "unknown" else _VARYING.sub("", case.cause)
+
+
+def _shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 1] + "…"
