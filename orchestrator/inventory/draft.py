@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from orchestrator import hosts
+from orchestrator.errors import InputError
 from orchestrator.inventory import keys, kinds
 from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import located, lookalike, quoted
@@ -20,6 +21,7 @@ class Draft:
         self.job: Item | None = None
         self.groups: dict[str, tuple[str, ...]] = {}  # for a format that gives groups an order, or has empty ones
         self.notes: list[str] = []
+        self.unusable: dict[str, InputError] = {}  # mistakes that count only if their node is chosen
         self._first: dict[str, Item] = {}
 
     def add(self, names: list[str], settings: Settings, where: Item) -> None:

@@ -2,14 +2,119 @@
 
 from __future__ import annotations
 
-from orchestrator.inventory import native, yamlfile
+import os
+import re
+import shlex
+
+from orchestrator.errors import InputError
+from orchestrator.inventory import hostfile, native, textfile, yamlfile
 from orchestrator.inventory.draft import Draft
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.text import suggestion
+
+_YAML_LINE = re.compile(r"---|%YAML|-(\s|$)|\{|\[\s*([\"'{]|$)|\[[^\]]*,[^=]*\]$|[^\s=#]+( [^\s=#]+)* *:(\s|$)")
+_INI_LINE = re.compile(r"\[[^\]]*\]?\s*([#;].*)?$")
+_IPV6_LINE = re.compile(r"\[?[0-9a-fA-F]*:[0-9a-fA-F]*:")
+_VARS_FOLDERS = ("group_vars", "host_vars")
+_NOT_INVENTORIES = (".md", ".txt", ".rst", ".cfg", ".orig", ".bak", ".retry", ".swp", ".rpm", ".pyc", ".pyo")
 
 
 def read_file(path: str) -> Draft:
-    return native.read(yamlfile.read(path))
+    if os.path.isdir(path):
+        return _read_folder(path)
+    content = _content(path)
+    folder = os.path.dirname(path)
+    if isinstance(content, Item) and not _is_ansible_yaml(content):
+        return native.read(content)
+    if isinstance(content, str) and not _is_ansible_ini(content, folder):
+        return hostfile.read(content, path)
+    return _read_ansible({path: content}, path, folder)
 
 
-def read_typed(text: str) -> Draft:
-    return native.read(Item([Item(text, "the host list")], "the host list"))
+def _read_folder(folder: str) -> Draft:
+    from orchestrator.inventory.ansible.tree import listing
+
+    names = [name for name in listing(folder) if not name.endswith(_NOT_INVENTORIES)]
+    paths = [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
+    contents = {path: _content(path) for path in paths}
+    for path, content in contents.items():
+        if isinstance(content, Item) and not content.is_null and not _is_ansible_yaml(content):
+            raise InputError(f"{folder}: a folder, and not one of Ansible inventories", f"Name a file, such as {path}.")
+    return _read_ansible(contents, folder, folder)
+
+
+def _read_ansible(contents: dict[str, Item | str], origin: str, folder: str) -> Draft:
+    from orchestrator.inventory.ansible import nodes, syntax
+    from orchestrator.inventory.ansible.tree import Tree
+
+    tree = Tree(origin)
+    for path, content in contents.items():
+        if isinstance(content, Item):
+            syntax.read_yaml(content, tree)
+        else:
+            syntax.read_ini(content, path, tree)
+    return nodes.draft_of(tree, folder)
+
+
+def _content(path: str) -> Item | str:
+    """A YAML tree, or else the text."""
+    text = textfile.read(path)
+    if text.startswith("$ANSIBLE_VAULT") or (text.startswith("#!") and os.access(path, os.X_OK)):
+        raise _needs_ansible(path, "an encrypted inventory" if text[0] == "$" else "an inventory script")
+    if not _is_yaml(text, path):
+        return text
+    root = yamlfile.parse(text, path, tags=("!vault", "!unsafe"))
+    if isinstance(root.value, dict) and isinstance(root.value.get("plugin", root).value, str):
+        raise _needs_ansible(path, "an inventory plugin")
+    if "!vault" in text or "!unsafe" in text:  # Ansible's tags mean nothing in orch's own format
+        return root if _is_ansible_yaml(root) else yamlfile.parse(text, path)
+    return root
+
+
+def _needs_ansible(path: str, what: str) -> InputError:
+    fix = f"Save its hosts, and use that file: ansible-inventory -i {shlex.quote(path)} --list > hosts.json"
+    return InputError(f"{path}:1: {what}, which only Ansible can read", fix)
+
+
+def _significant_lines(text: str) -> list[str]:
+    lines = (line.strip()[:500] for line in text.split("\n"))
+    return [line for line in lines if line and line[0] not in "#;" and not _IPV6_LINE.match(line)]
+
+
+def _is_yaml(text: str, path: str) -> bool:
+    lines = _significant_lines(text)
+    if lines and _YAML_LINE.match(lines[0]):
+        return True
+    if any(map(_INI_LINE.match, lines)):
+        return False
+    named_yaml = path.endswith((".yml", ".yaml", ".json")) and re.search(r"^([ \t]+[^\s#]|nodes\b)", text, re.MULTILINE)
+    return bool(named_yaml) or any(map(_YAML_LINE.match, lines))
+
+
+def _is_ansible_yaml(root: Item) -> bool:
+    """Ansible users may have a group called `nodes`, so go by what is under the keys."""
+    if not isinstance(root.value, dict):
+        return False
+    groups = {
+        name
+        for name, item in root.value.items()
+        if name in ("all", "_meta") or (isinstance(item.value, dict) and item.value.keys() & {"hosts", "children"})
+    }
+    sections = (item for name, item in root.value.items() if name in native.SECTIONS and name not in groups)
+    return bool(groups) and not any(item.value and not _only_vars(item) for item in sections)
+
+
+def _only_vars(item: Item) -> bool:
+    return isinstance(item.value, dict) and item.value.keys() == {"vars"}
+
+
+def _is_ansible_ini(text: str, folder: str) -> bool:
+    lines = _significant_lines(text)
+    if any(map(_INI_LINE.match, lines)):
+        return True
+    options = set(re.findall(r"[ \t]([\w-]+)=", re.sub("#.*", "", text).lower()))
+    if options & {"slots", "max_slots", "max-slots"} and not any(name.startswith("ansible_") for name in options):
+        return False
+    if any(name not in hostfile.OPTIONS and not suggestion(name[:60], ["slots"]) for name in options):
+        return True
+    return not options and any(os.path.isdir(os.path.join(folder, name)) for name in _VARS_FOLDERS)

@@ -16,6 +16,7 @@ from orchestrator.inventory.model import Container, Job
 from orchestrator.inventory.yamlfile import Item
 
 PER_NODE = ("workdir", "env", "nproc_per_node")
+_TYPED_WORDS = "--"  # tags the words after `--`, where a single one is shell text
 _LISTS = ("command", "secrets", "sync", "container.volumes", "container.args")
 
 
@@ -45,15 +46,14 @@ def file_layer(path: str) -> Layer:
 def command_line_layers(settings: Iterable[str], template: str | None, command: Sequence[str] | None) -> list[Layer]:
     layers = [_layer("template", Item(template, "--template"))] if template else []
     with Mistakes() as mistakes:
-        for setting in settings:
+        # A template clears the command below it, so it comes first whatever the order of the flags.
+        for setting in sorted(settings, key=lambda setting: not setting.startswith("template=")):
             with mistakes.noted():
-                layer = _setting_layer(setting)
-                keys.read(layer.item, keys.JOB, "the job")
-                # A template clears the command below it, and the order of flags must not matter.
-                layers.insert(len(layers) if layer.item.source().keys() != {"template"} else int(bool(template)), layer)
+                layers.append(_setting_layer(setting))
+                keys.read(layers[-1].item, keys.JOB, "the job")
     if command:
         vector = [Item(word, "the command") for word in ([command] if isinstance(command, str) else command)]
-        layers.append(_layer("command", Item(vector, "the command", tag="words")))
+        layers.append(_layer("command", Item(vector, "the command", tag=_TYPED_WORDS)))
     return layers
 
 
@@ -147,7 +147,7 @@ def _build(job: Settings, places: dict[str, Item], folder: str) -> Job:
     command = job.get("command") or None
     if command and "template" in job:
         command = kinds.shell_words(places["command"], "command")
-    elif command and places["command"].tag == "words" and len(command) == 1:
+    elif command and places["command"].tag == _TYPED_WORDS and len(command) == 1:
         command = command[0]
     container = job.get("container")
     if container and not container.keys() & {"image", "name"}:

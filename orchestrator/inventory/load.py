@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.inventory import formats, job, textfile
+from orchestrator.inventory import formats, hostfile, job, textfile
 from orchestrator.inventory.draft import Draft
 from orchestrator.inventory.keys import Settings
+from orchestrator.inventory.mistakes import Mistakes
 from orchestrator.inventory.model import Cluster, Node
 from orchestrator.inventory.select import groups_of, limit_to
 
@@ -38,6 +39,7 @@ def load(
         for name, own in draft.nodes.items()
     ]
     chosen = limit_to(nodes, limit)
+    Mistakes.raise_all(draft.unusable[node.name] for node in chosen if node.name in draft.unusable)
     if all(node.spare for node in chosen):
         raise InputError(f"{origin}: every node is a spare", "Take `spare` off the nodes that should work.")
     return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, tuple(draft.notes))
@@ -58,7 +60,7 @@ def _read(source: str) -> tuple[Draft, str, str]:
         draft, origin = formats.read_file(path), os.path.abspath(path)
         folder = origin if os.path.isdir(path) else os.path.dirname(origin) if os.path.isfile(path) else os.getcwd()
     elif re.search(r"[,\[\uff0c]", source):
-        draft, origin, folder = formats.read_typed(source), source, os.getcwd()
+        draft, origin, folder = hostfile.read_typed(source), source, os.getcwd()
     else:  # a mistyped file name must not be looked up as a host
         fix = textfile.similar_file(path) or f"For a single host, add a comma: -i {source or 'gpu1'},"
         raise InputError(f"{source or repr(source)}: no such file", fix)

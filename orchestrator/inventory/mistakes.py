@@ -95,6 +95,12 @@ class Mistakes:
             if len(self._found) > MAX_REPORTED:
                 raise
 
+    @classmethod
+    def raise_all(cls, errors: Iterable[InputError]) -> None:
+        with cls() as mistakes:
+            for error in errors:
+                mistakes._add(error)
+
     def _add(self, error: InputError) -> None:
         for one in error.found if isinstance(error, _Several) else [error]:
             self._found.setdefault(one.message, one)

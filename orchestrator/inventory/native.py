@@ -26,7 +26,7 @@ def read(root: Item) -> Draft:
                 elif name == "job":
                     keys.read(section, keys.JOB, "job")
                     draft.job = section
-                elif not name.startswith("x-"):  # a home for anchors, as in Compose files
+                elif not name.startswith(("x-", "$schema")):  # a home for anchors, as in Compose files
                     raise keys.unknown(section, name, SECTIONS, "the inventory")
     return draft
 
@@ -57,9 +57,13 @@ def _read_nodes(section: Item, draft: Draft, mistakes: Mistakes) -> None:
 def _check_is_no_key(pattern: str, item: Item) -> None:
     if fix := lookalike(pattern):
         raise item.mistake(f"{quoted(pattern)} cannot be the name of a node", fix)
-    if pattern in ("env", "vars", "job", "defaults") or (pattern in keys.NODE and item.value and not item.is_null):
+    if pattern in ("env", "vars", "job", "defaults") or (pattern in (*keys.NODE, "name") and _has_value(item)):
         fix = "Check its indentation. A node's name is the key, as in `gpu01: {user: ubuntu}`."
         raise item.mistake(f"the key {quoted(pattern)} stands where a node's name should", fix)
+
+
+def _has_value(item: Item) -> bool:
+    return not item.is_null and not isinstance(item.value, dict)
 
 
 def _entries(section: Item) -> Iterator[tuple[str, Item]]:

@@ -1,0 +1,143 @@
+"""Ansible's hosts as orch's nodes."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from orchestrator.errors import InputError
+from orchestrator.inventory import keys
+from orchestrator.inventory.ansible import ssh_args
+from orchestrator.inventory.ansible.tree import IMPLICIT, Tree, Variables, is_template
+from orchestrator.inventory.draft import Draft
+from orchestrator.inventory.keys import Settings
+from orchestrator.inventory.mistakes import quoted
+from orchestrator.inventory.yamlfile import Item
+
+CONNECTION_VARIABLES = {  # of two spellings, the later wins, as in Ansible
+    "ansible_host": "host",
+    "ansible_ssh_host": "host",
+    "ansible_user": "user",
+    "ansible_ssh_user": "user",
+    "ansible_port": "port",
+    "ansible_ssh_port": "port",
+    "ansible_private_key_file": "key",
+    "ansible_ssh_private_key_file": "key",
+    "ansible_python_interpreter": "python",
+    "ansible_connection": "connection",
+}
+SSH_ARGUMENTS = ("ansible_ssh_extra_args", "ansible_ssh_common_args", "ansible_ssh_args")
+OWN_VARIABLES = {f"orch_{key}": key for key in keys.NODE if key not in ("groups", "vars")}
+_SECRET = re.compile(r"ansible_(\w+_)?(pass|password|passphrase|private_key)")
+
+
+def draft_of(tree: Tree, folder: str) -> Draft:
+    members = tree.members()
+    draft = Draft()
+    draft.groups = {group: members[group] for group in tree.groups if group not in IMPLICIT}
+    groups: dict[str, list[str]] = {name: [] for name in tree.hosts}
+    for group in sorted(draft.groups):
+        for name in members[group]:
+            groups[name].append(group)
+    variables = tree.variables(members, folder)
+    values = {name: _public_values(found, tree.notes) for name, found in variables.items()}
+
+    def rendered(host: str, name: str) -> Item:
+        item = variables[host][name].item
+        if variables[host][name].encrypted:
+            raise item.mistake(f"{name} is encrypted, and orch does not open vaults", "Write the value out.")
+        if not is_template(item.text(name)) or item.tag:
+            return item
+        from orchestrator.inventory.ansible.render import render
+
+        return render(item, name, host, values, members)
+
+    for name, found in variables.items():
+        settings: Settings = {"groups": tuple(groups[name]), "vars": values[name]}
+        try:
+            settings.update(_node_keys(found, partial(rendered, name), tree.notes))
+        except InputError as error:  # a switch or a Windows machine in the same file must not bar the GPU nodes
+            draft.unusable[name] = error
+        if os.path.exists(key := settings.get("key", "")) and not os.path.exists(os.path.join(folder, key)):
+            settings["key"] = os.path.abspath(key)  # where Ansible looks
+        draft.add([name], settings, tree.places[name])
+    draft.job = _job(variables)
+    draft.notes = list(dict.fromkeys(tree.notes))
+    return draft
+
+
+def _public_values(variables: Variables, notes: list[str]) -> dict[str, object]:
+    values = {}
+    for name, variable in variables.items():
+        if variable.encrypted:
+            notes.append(f"{variable.item.place}: {name} is left out, as orch does not open vaults")
+        elif _SECRET.fullmatch(name):
+            notes.append(f"{variable.item.place}: {name} is left out, as orch asks for passwords and keeps none")
+        else:
+            values[name] = variable.value
+    return values
+
+
+def _node_keys(variables: Variables, rendered: Callable[[str], Item], notes: list[str]) -> Settings:
+    items: dict[str, tuple[str, Item]] = {}
+    for name in SSH_ARGUMENTS:
+        if name in variables and variables[name].value:
+            items.update(_ssh_arguments(rendered(name), name, notes))
+    for name, key in CONNECTION_VARIABLES.items():
+        if name in variables and variables[name].value not in (None, "") and f"orch_{key}" not in variables:
+            if item := _translated(rendered(name), key):
+                items[key] = name, item
+    for name, variable in variables.items():
+        if name in OWN_VARIABLES and not variable.item.is_null:
+            if variable.encrypted:
+                raise variable.item.mistake(f"{name} is encrypted", "Pass a secret with the job's `secrets`.")
+            items[OWN_VARIABLES[name]] = name, variable.item
+        elif name.startswith("orch_") and (meant := _misspelt(name)):
+            raise variable.item.mistake(f"unknown variable {quoted(name)}", f'Did you mean "{meant}"?')
+    settings = {key: keys.NODE[key].kind.read(item, name) for key, (name, item) in items.items()}
+    if len(settings.get("host", "-")) != 1:
+        raise items["host"][1].mistake(f"{items['host'][0]} must be one address", "Give each host its own.")
+    return settings
+
+
+@lru_cache(maxsize=256)
+def _misspelt(name: str) -> str | None:
+    known = [*OWN_VARIABLES.values(), "job"]
+    close = difflib.get_close_matches(name.removeprefix("orch_"), known, n=1, cutoff=0.8)
+    return f"orch_{close[0]}" if close and f"orch_{close[0]}" != name else None
+
+
+def _ssh_arguments(item: Item, name: str, notes: list[str]) -> dict[str, tuple[str, Item]]:
+    try:
+        found, remarks = ssh_args.read(item.text(name))
+    except ValueError as error:
+        raise item.mistake(f"{name}: {str(error).lower()}", "Write it as you would after `ssh`.") from None
+    notes += [f"{item.place}: {remark}" for remark in remarks]
+    return {key: (f"the {key} in {name}", item._replace(value=value)) for key, value in found.items()}
+
+
+def _translated(item: Item, key: str) -> Item | None:
+    text = item.text(key)
+    if key == "python" and (text.startswith("auto") or " " in text):  # orch seeks Python itself
+        return None
+    if key != "connection":
+        return item
+    plugin = text.rpartition(".")[2]
+    if plugin not in ("ssh", "smart", "paramiko", "paramiko_ssh", "local"):
+        raise item.mistake(f"orch has no connection {quoted(text)}", "Leave these hosts out with --limit.")
+    return item._replace(value="local" if plugin == "local" else "ssh")
+
+
+def _job(variables: dict[str, Variables]) -> Item | None:
+    jobs = list(
+        {id(found["orch_job"]): found["orch_job"] for found in variables.values() if "orch_job" in found}.values()
+    )
+    for other in jobs[1:]:
+        if other.value != jobs[0].value:
+            raise other.item.mistake(f"orch_job differs from the one at {jobs[0].item.place}", "Set it once, for all.")
+    if jobs and jobs[0].encrypted:
+        raise jobs[0].item.mistake("orch_job holds an encrypted value", "Pass a secret with the job's `secrets`.")
+    return jobs[0].item if jobs else None
