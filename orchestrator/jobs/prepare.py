@@ -26,12 +26,18 @@ def check(job: Job) -> dict[str, str]:
         if job.params:
             raise InputError("job.params is set, but there is no template to use it", "Set `template` too.")
         return {}
-    raise InputError("templates are not available yet")
+    from orchestrator.jobs import templated  # Jinja2 is slow to import, and a plain command needs none
+
+    return templated.check(job)
 
 
 def prepare(
     fleet: Fleet, job: Job, plan: Plan, *, attempt: int = 1, dry_run: bool = False, reporter: Reporter = QUIET
 ) -> dict[str, Launch]:
     """Each node's launch, by name in rank order. A dry run changes nothing on the nodes."""
-    check(job)
-    return {node.name: Launch(job.command or "") for node in plan.nodes}
+    if job.template is None:
+        return {node.name: Launch(job.command or "") for node in plan.nodes}
+    from orchestrator.jobs.templated import Preparation
+
+    preparation = Preparation(fleet.only(node.name for node in plan.nodes), job, plan, attempt, dry_run, reporter)
+    return {name: Launch(command, env) for name, (command, env) in preparation.launches().items()}

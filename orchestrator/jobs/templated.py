@@ -1,0 +1,108 @@
+"""Prepares a job that has a template: look at the nodes, check, find the checkpoint, render."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orchestrator.errors import NodeError, NotReady
+from orchestrator.events import Reporter
+from orchestrator.hosts import fold
+from orchestrator.inventory.model import Job
+from orchestrator.jobs import disks, paths, request
+from orchestrator.jobs.checkpoints import LAYOUTS
+from orchestrator.jobs.disks import Disk
+from orchestrator.jobs.render import Scope, plan_values
+from orchestrator.jobs.resume import Folders, Resume
+from orchestrator.jobs.template import Template
+from orchestrator.plan.model import Plan
+from orchestrator.remote.fleet import Fleet
+from orchestrator.remote.session import Session
+from orchestrator.text import count
+
+
+def check(job: Job) -> dict[str, str]:
+    scope = Scope(request.read(job), {})
+    scope.check()
+    return scope.env()
+
+
+@dataclass
+class Preparation:
+    fleet: Fleet
+    job: Job
+    plan: Plan
+    attempt: int
+    dry_run: bool
+    reporter: Reporter
+
+    def launches(self) -> dict[str, tuple[str, dict[str, str]]]:
+        asked = request.read(self.job)
+        known = {node.name: plan_values(self.plan, node, self.attempt) for node in self.plan.nodes}
+        scopes = {name: Scope(asked, values) for name, values in known.items()}
+        wanted = {name: list(paths.mentions(asked.template, scope)) for name, scope in scopes.items()}
+        seen = self._look(wanted, bool(asked.template.checkpoints))
+        for name in seen:
+            known[name] |= paths.located(wanted[name], name, seen)
+        scopes = {name: Scope(asked, values) for name, values in known.items()}
+        for advice in dict.fromkeys(advice for scope in scopes.values() for advice in scope.check()):
+            self.reporter.warn(*advice)
+        self._require_paths(wanted, seen)
+        if seen and asked.template.checkpoints:
+            for name, folder in self._checkpoint(asked.template, scopes, seen).items():
+                known[name]["checkpoint"] = folder
+        return {name: Scope(asked, values).launch() for name, values in known.items()}
+
+    def _look(self, wanted: Mapping[str, list[paths.Mention]], has_checkpoints: bool) -> dict[str, Disk]:
+        def look(session: Session) -> Disk:
+            mentions = wanted[session.name]
+            output = (mention.path for mention in mentions if has_checkpoints and mention.param.name == "output_dir")
+            return disks.look(session, self.job, [mention.path for mention in mentions], next(output, None))
+
+        if not any(wanted.values()):
+            return {}
+        try:
+            with self.reporter.phase("Looking for the job's files"):
+                return self.fleet.each(look, self.reporter).require("cannot show the job's files")
+        except NotReady as error:
+            self._refuse(error)
+            return {}
+
+    def _require_paths(self, wanted: Mapping[str, list[paths.Mention]], seen: Mapping[str, Disk]) -> None:
+        absent = [found for name in seen for found in paths.missing(wanted[name], name, seen)]
+        self._warn([error for part, error in absent if part in (self.job.setup or "")], ", unless `setup` makes it")
+        problems = [error for part, error in absent if part not in (self.job.setup or "")]
+        if problems and self.dry_run:
+            self._warn(problems, ", unless `sync` brings it" if self.job.sync else "")
+        elif problems:
+            nodes = count(len({problem.node for problem in problems}), "node")
+            raise NotReady(f"files that the job needs are missing on {nodes} of {len(seen)}", problems=problems)
+
+    def _checkpoint(self, template: Template, scopes: Mapping[str, Scope], seen: Mapping[str, Disk]) -> Folders:
+        def values(param: str) -> dict[str, str]:
+            found = {name: scope.get(param) for name, scope in scopes.items() if param in template.params}
+            return {name: value for name, value in found.items() if value}
+
+        layout, world_size = LAYOUTS[template.checkpoints or ""], self.plan.world_size
+        resume = Resume(
+            self.fleet, self.job, layout, values("output_dir"), seen, world_size, self.dry_run, self.reporter
+        )
+        try:
+            policy = next(iter(values("resume").values()), "auto")
+            return resume.find(self.attempt, policy, values("resume_from_checkpoint"))
+        except NotReady as error:
+            self._refuse(error)
+            return {}
+
+    def _refuse(self, error: NotReady) -> None:
+        if not self.dry_run:
+            raise error
+        self.reporter.warn(error.message, error.fix)
+        self._warn(error.problems)
+
+    def _warn(self, problems: list[NodeError], proviso: str = "") -> None:
+        alike: dict[tuple[str, str], list[str]] = {}
+        for problem in problems:
+            alike.setdefault((problem.message, problem.fix), []).append(problem.node)
+        for (message, fix), names in alike.items():
+            self.reporter.warn(f"{fold(names)}: {message}{proviso}", "" if proviso else fix)

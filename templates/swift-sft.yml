@@ -1,0 +1,37 @@
+summary: Supervised fine-tuning with ms-swift.
+extends: _trainer
+
+params:
+  tuner_type:
+    default: lora
+    flag: --tuner_type
+    help: lora, full, or another of ms-swift's tuners.
+  learning_rate:
+    default: "{{ 1e-5 if tuner_type == 'full' else 1e-4 }}"
+  dtype:
+    flag: --torch_dtype
+  max_length:
+    type: int
+    min: 1
+    default: 2048
+    flag: --max_length
+    help: The longest sample, in tokens.
+  deepspeed:
+    type: source
+    flag: --deepspeed
+    help: zero2, zero3 and the like, or a DeepSpeed config file.
+  use_hf:
+    type: bool
+    flag: --use_hf
+    help: Take hub ids from Hugging Face, not ModelScope.
+
+checks:
+  - require: extra.get('--add_version', ['false']) | join | lower == 'false'
+    message: with --add_version, each attempt would start from step 0 in a new folder
+    fix: Leave it out. For a new run, change `params.output_dir` or set `params.resume=fresh`.
+
+flags:
+  --add_version: false
+  --check_model: false  # it would ask the hub about a local model, from every node
+
+command: swift sft {{ flags }}
