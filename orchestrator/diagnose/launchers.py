@@ -21,7 +21,8 @@ _DEATHS = [
         r"died with <Signals\.(?P<name>SIG\w+)",
         r"ssh exited with exit code (?P<code>\d{1,3})",
         rf"^srun: error: \S+ tasks? [\d,-]+: (?:(?P<name>{_WORDS})|Exited with exit code (?P<code>\d{{1,3}}))",
-        rf"(?:^|line \d+: +\d+ |Fatal Python error: |killed by signal: )(?P<name>{_WORDS})(?:$|\.| +\(core dumped\)|  )",
+        rf"(?:^|line \d+: +\d+ |Fatal Python error: )(?P<name>{_WORDS})(?:$| +\(core dumped\)|  )",
+        r"killed by signal: (?P<name>Killed|Segmentation fault|Aborted)",  # a data loader's worker
     )
 ]
 _SUMMARY_RANK = re.compile(r"^ +rank +: (\d{1,7}) \(local_rank: \d+\)")
@@ -94,7 +95,7 @@ class Launcher:
     def _died(self, time: float | None, text: str, told: dict[str, str | None]) -> None:
         number = told.get("signal") or _NUMBERS.get(told.get("name") or "", 15)
         code = as_signal(int(told.get("code") or -int(number)))
-        rank = int(told["rank"]) if told.get("rank") and told["rank"] else None
+        rank = int(named) if (named := told.get("rank")) else None
         if (local := told.get("local")) and self.first_rank is not None:
             rank = self.first_rank + int(local)
         if not self.stamp and (stamp := _STAMP.search(text)):

@@ -24,6 +24,7 @@ _HOST = re.compile(r" *(?P<host>[A-Za-z0-9][\w.-]{0,62})(?::| +[|│])(?: |$)")
 _NOT_A_HOST = re.compile(r"(?i)info|debug|warn(?:ing)?|wandb|step|loss|epoch|[\w.]*(?:error|exception)|rank\d+")
 _PDSH_EXIT = re.compile(r"pdsh@\S+ (?P<host>[\w.-]+): ")
 _DUMP = re.compile(r"(?:Current thread|Thread) 0x|Timeout \(\d|\s+File \"|\s*$")
+_BINARY = re.compile(r"[\x01-\x06\x10-\x19]")
 _HEAD, _LONGEST, _SPOOLED, _MOST_HOSTS = 200, 1 << 16, 20_000, 4096
 
 
@@ -66,6 +67,8 @@ def _stories(path: Path, name: str) -> list[Story]:
             shutil.copyfileobj(pipe, copy)
         path = Path(copy.name)
     head = [line for line in islice(_lines(path), _HEAD) if line.strip()]
+    if sum(1 for line in head if _BINARY.search(line)) > len(head) / 4:
+        raise InputError(f"{path}: this is not a text file", "Give one plain log file for each node.")
     if head and "(most recent call first)" in "".join(head[:2]) and all(_DUMP.match(line) for line in head):
         rank = re.search(r"rank[_-]?(\d{1,7})", name)
         dump = {"rank": int(rank[1]) if rank else None, "text": "\n".join(islice(_lines(path), _SPOOLED))}

@@ -67,7 +67,7 @@ class Progress(NamedTuple):
 
 
 def latest(lines: Iterable[Line]) -> Progress | None:
-    """The newest figures in one node's lines: text, or (time, text), which lets speed be measured if none is printed."""
+    """The newest figures in one node's lines: text, or (time, text) so that a speed not printed can be measured."""
     tracker = Tracker()
     for _ in tracker.follow(lines):
         pass
@@ -75,7 +75,7 @@ def latest(lines: Iterable[Line]) -> Progress | None:
 
 
 def series(lines: Iterable[Line], limit: int = 1000) -> list[Progress]:
-    """At most `limit` points, evenly spread, with the first and the last. A loss is there only where one was printed."""
+    """At most `limit` points, evenly spread up to the last. A point has a loss only where one was printed."""
     points: list[Progress] = []
     newest: Progress | None = None
     stride, seen = 1, 0

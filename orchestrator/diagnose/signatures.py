@@ -1,7 +1,7 @@
 """The errors that orch knows by their wording. The first pattern that matches a line wins.
 
 A `cause` began on the node that printed it. A `symptom` can be the cause, or follow from another node's failure.
-A `victim` only tells that a peer went away, and an `echo` repeats what a launcher saw. Kinds are stable: scripts use them.
+A `victim` only tells that a peer went away, and an `echo` repeats what a launcher saw. Scripts rely on the kinds.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ class Signature(NamedTuple):
 
 # A line is looked at only if it holds one of these, in any case.
 KEYWORDS = (
-    *("error", "err_", "exception", "traceback", "interrupt", "fail", "fault", "fatal", "panic", "warn", "abort"),
-    *("kill", "signal", "terminat", "exit", "memory", "memlock", "space left", "quota", "timeout", "timed out"),
-    *("connect", "in use", "found", "completion", "cannot", "unable", "illegal", "hang", "bad_alloc", "denied"),
-    *("nan", "inf,", ": inf", "world", "rank 0/", "rank 0 of", "no such", "broken pipe", "no kernel image", "what()"),
+    *("error", "err_", "exception", "traceback", "interrupt", "fail", " fault", "fatal", "panic", "abort", "kill"),
+    *("signal", "terminat", "exit", "memory", "memlock", "space left", "quota", "timeout", "timed out", "connect"),
+    *("in use", "found", "completion", "retry", "cannot", "unable", "illegal", "gpu hang", "off the bus", "denied"),
+    *("duplicate gpu", "no module", "no such", "no kernel", "broken pipe", "bad_alloc", "what()", "nan", "loss inf"),
+    *(": inf", "world_size", "world size", "rank 0/", "rank 0 of"),
 )
 
 SIGNATURES = (

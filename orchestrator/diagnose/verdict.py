@@ -52,6 +52,8 @@ def _absent_peer(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple
     """Every error points elsewhere. If one node alone complains of nothing, they point at it."""
     if case.kind not in ("peer-lost", "collective-timeout", "rendezvous-timeout"):
         return witness, case
+    if case.kind == "collective-timeout" and (absent := _absent_rank(witness, case, suspects)):
+        return absent
     quiet = [each for each in suspects if all(one.weight < Weight.CONNECTION for one in each.cases)]
     finished = [each for each in quiet if each.story.state == "succeeded"]
     named = [each for each in quiet if each.story.address and _names(case.detail, each.story.address)]
@@ -62,7 +64,24 @@ def _absent_peer(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple
     evidence = [f"{witness.story.name}: {case.detail}"]
     if finished:
         return peer, Case(Weight.HINT, "left-early", "", evidence)
-    return peer, Case(Weight.HINT, case.kind, "", [*evidence, f"{peer.story.name} reported no error of its own"])
+    proof = f"{peer.story.name} alone reported no error, so it is probably the one that did not answer"
+    address = f"{peer.story.address} is {peer.story.name}, which reported no error"
+    return peer, Case(Weight.HINT, case.kind, "", [*evidence, proof if len(quiet) == 1 else address])
+
+
+def _absent_rank(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple[Suspect, Case] | None:
+    """Ranks timed out on every node, and torchrun had to stop just one that had not."""
+    silent = [
+        (each, death.rank)
+        for each in suspects
+        for death in each.clues.launcher.deaths.values()
+        if death not in each.deaths and all(one.rank != death.rank for one in each.cases)
+    ]
+    if len(silent) != 1 or not all(each.deaths for each in suspects):
+        return None
+    peer, rank = silent[0]
+    evidence = [f"{witness.story.name}: {case.detail}", f"rank {rank} alone did not time out: it probably never joined"]
+    return peer, Case(Weight.HINT, case.kind, "", evidence, rank=rank)
 
 
 def _names(line: str, address: str) -> bool:
@@ -123,12 +142,12 @@ def _verdict(culprit: Suspect, case: Case, suspects: list[Suspect]) -> Verdict:
     victims = [
         each.story.name
         for each in others
-        if (each not in alike or case.weight >= Weight.SYMPTOM)
+        if (each not in alike or case.weight >= Weight.HINT)
         and (each.story.state == "stopped" or any(one.weight >= Weight.HINT for one in each.cases))
     ]
     evidence = [_shortened(line, _LONGEST_LINE) for line in case.evidence] or ["it printed nothing"]
     cause, fix = _shortened(case.cause, _LONGEST_CAUSE), BY_KIND[case.kind].fix
-    everywhere = everywhere and case.weight < Weight.SYMPTOM  # what the network did may pass
+    everywhere = everywhere and case.weight < Weight.HINT  # what the network did may pass
     return Verdict(culprit.story.name, case.rank, cause, evidence, fix, case.kind, victims, everywhere)
 
 
