@@ -53,6 +53,13 @@ def _first_stage(state_dir: str | None) -> bytes:
     return Path(stage.__file__).read_bytes() + f"\nmain({digest!r}, {state_dir!r})\n".encode()
 
 
+def starter(node: Node) -> str:
+    """Python code that reads the first stage from its stdin, and runs it."""
+    with _reading:  # or every node's thread would fill the cache for itself
+        length = len(_first_stage(node.state_dir))
+    return f"import sys;sys.version_info<(3,8) and sys.exit({_TOO_OLD});exec(sys.stdin.buffer.read({length}))"
+
+
 def command(node: Node) -> str:
     """One line for the node's login shell. It has no newline, backslash or `!`, so csh and fish pass it on too."""
     pythons = " ".join(_PYTHONS)
@@ -62,10 +69,7 @@ def command(node: Node) -> str:
         f'for p in {pythons}; do command -v "$p" >/dev/null || continue; "$p" -I -S -c "$0"; s=$?; '
         f"[ $s = {_TOO_OLD} ] || [ $s = 126 ] || [ $s = 127 ] || exit $s; done; echo {_NO_PYTHON} >&2; exit 1"
     )
-    with _reading:  # or every node's thread would fill the cache for itself
-        length = len(_first_stage(node.state_dir))
-    start = f"import sys;sys.version_info<(3,8) and sys.exit({_TOO_OLD});exec(sys.stdin.buffer.read({length}))"
-    return f"exec /bin/sh -c {quote(search)} {quote(start)} {quote((node.python or '').removeprefix('~/'))}"
+    return f"exec /bin/sh -c {quote(search)} {quote(starter(node))} {quote((node.python or '').removeprefix('~/'))}"
 
 
 def greet(node: Node, pipe: Pipe) -> bytes:

@@ -49,7 +49,7 @@ class Call:
         heard = self._session.reads
         while not self._done.wait(step):
             waited += step
-            silent = silent + step if heard == self._session.reads else 0.0
+            silent = silent + step if heard == self._session.reads and not self._session.busy else 0.0
             heard = self._session.reads
             if silent >= patience:
                 self._session.close(f"no answer for {patience:g} s")
@@ -71,6 +71,7 @@ class Session:
         self.node = node
         self.name = node.name
         self.reads = 0
+        self.busy = False  # an `on_event` is running, so any silence is our own doing
         self._pipe = pipe
         self._numbers = itertools.count(1)
         self._calls: dict[int, Call] = {}
@@ -130,8 +131,10 @@ class Session:
             data = data or self._pipe.receive()
             while data:
                 self.reads += 1
+                self.busy = True
                 for message, blob in decoder.feed(data):
                     self._deliver(message, blob)
+                self.busy = False
                 data = self._pipe.receive()
         except (wire.FrameError, TypeError, KeyError) as error:
             reason = f"the helper's answer is garbled ({error})"

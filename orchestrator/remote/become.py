@@ -1,0 +1,56 @@
+"""A session as another user: a second helper, started through sudo and relayed over the session that is open."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from orchestrator.errors import NodeError
+from orchestrator.remote import bootstrap
+from orchestrator.remote.access import Failure
+from orchestrator.remote.conversation import Conversation
+from orchestrator.remote.session import Session
+
+
+class _RelayPipe:
+    def __init__(self, relay: Conversation) -> None:
+        self._relay = relay
+
+    def send(self, data: bytes) -> None:
+        for start in range(0, len(data), 1 << 20):
+            self._relay.call.send(blob=data[start : start + (1 << 20)])
+
+    def receive(self) -> bytes:
+        try:
+            event = self._relay.next()
+        except NodeError:
+            return b""
+        return event[1] if event else b""
+
+    def last_words(self) -> str:
+        return str(self._relay.call.result())
+
+    def close(self) -> None:
+        self._relay.close()
+
+
+def elevate(session: Session, user: str | None = "root", password: str | None = None) -> Session:
+    """Raises NodeError if sudo refuses. The new session ends with `session`; closing it leaves `session` open.
+
+    Its home, its state folder and `~` are those of `user`.
+    """
+    node = replace(session.node, state_dir=None)
+    relay = Conversation(
+        session,
+        "become.relay",
+        blob=(password or "").encode("utf-8", "surrogateescape"),
+        user=user or "root",
+        code=bootstrap.starter(node),
+        has_password=password is not None,
+    )
+    pipe = _RelayPipe(relay)
+    try:
+        relay.next()  # sudo is passed; until then, whatever we sent would be taken for the password
+        return Session(session.node, pipe, bootstrap.greet(node, pipe))
+    except Failure as failure:
+        relay.close()
+        raise NodeError(session.name, f"as {user}: {failure.message}") from None

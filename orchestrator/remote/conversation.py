@@ -1,0 +1,65 @@
+"""A call whose events are read in turn, like a file, by the thread that made it."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.remote.session import Session
+
+_BACKLOG = 8  # events; beyond that the session stops reading, and the node waits
+
+
+class Conversation:
+    def __init__(self, session: Session, op: str, /, *, blob: bytes = b"", **args: Any) -> None:
+        self._events: deque[tuple[Any, bytes]] = deque()
+        self._changed = threading.Condition()
+        self._over = False
+        self.call = session.start(op, blob=blob, on_event=self._hear, **args)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def __enter__(self) -> Conversation:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[tuple[Any, bytes]]:
+        return iter(self.next, None)
+
+    def next(self) -> tuple[Any, bytes] | None:
+        """The next event and its blob. After the last: None, or the call's error."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._events or self._over)
+            if self._events:
+                self._changed.notify_all()
+                return self._events.popleft()
+        if self.call.done():
+            self.call.result()
+        return None
+
+    def close(self) -> None:
+        self._end()
+        if not self.call.done():
+            self.call.cancel()
+
+    def _hear(self, event: Any, blob: bytes) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._events) < _BACKLOG or self._over)
+            if not self._over:
+                self._events.append((event, blob))
+                self._changed.notify_all()
+
+    def _watch(self) -> None:
+        try:
+            self.call.result()
+        except Exception:  # `next` raises it, in the reader's thread
+            pass
+        self._end()
+
+    def _end(self) -> None:
+        with self._changed:
+            self._over = True
+            self._changed.notify_all()
