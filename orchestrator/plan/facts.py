@@ -82,6 +82,7 @@ class Gpu:
     link: str = ""  # XGMI or NVLink
     peers: tuple[int, ...] = ()  # the GPUs that `link` reaches directly
     device: str = ""  # /dev/dri/renderD128, /dev/nvidia0
+    near: tuple[str, ...] = ()  # HCAs on its PCIe switch, where `nvidia-smi topo` was asked
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,172 @@
+"""From facts and probe results to each node's variables, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from orchestrator.errors import InputError
+from orchestrator.inventory.model import Job, Node
+from orchestrator.plan import gpus, rdma
+from orchestrator.plan.endpoints import GLOO, NCCL, own_setting
+from orchestrator.plan.facts import Facts
+from orchestrator.plan.model import Caution, NodePlan, Plan
+from orchestrator.plan.proof import Trials
+from orchestrator.plan.settings import INVENTORY, TEMPLATE, TWINNED, Member, Setting
+from orchestrator.plan.sockets import Contest, NetworkChoice
+from orchestrator.text import count
+
+
+class Planner:
+    """Decides all that needs no probe. `contest.proofs` says what to probe, and `plan` takes the results."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        job: Job,
+        facts: Mapping[str, Facts],
+        template_env: Mapping[str, str] | None = None,
+        *,
+        probing: bool = True,
+        every_pair: bool = False,
+    ) -> None:
+        self._members = members = [Member(node, job, facts[node.name], template_env or {}) for node in nodes]
+        self.wanted_port = _port_number(_strongest(members, "MASTER_PORT"))
+        self._gpus = {member.name: gpus.choose(member) for member in members}
+        self._rdma = rdma.choose(members)
+        self._master_addrs = _master_addrs(members)
+        rails = {name: {nic for port in choice.ports for nic in port.nics} for name, choice in self._rdma.items()}
+        self.contest = Contest(
+            members,
+            rails if all(choice.ports for choice in self._rdma.values()) else None,
+            {name: setting.value.strip("[]") for name, setting in self._master_addrs.items()},
+            probing=probing,
+            every_pair=every_pair,
+        )
+
+    def plan(self, port: int, trials: Trials | None = None) -> Plan:
+        members = self._members
+        network = self.contest.decide(trials)
+        port_setting = _strongest(members, "MASTER_PORT")
+        shared = {
+            "NNODES": Setting(str(len(members)), f"the job has {count(len(members), 'node')}"),
+            "MASTER_ADDR": Setting(network.ends[members[0].name].address, f"{members[0].name}, rank 0, on the network"),
+            "MASTER_PORT": replace(port_setting, value=str(port))
+            if port_setting
+            else Setting(str(port), f"the first port from 29500 that is free on {members[0].name}"),
+        }
+        nodes = tuple(self._node_plan(member, rank, network, shared) for rank, member in enumerate(members))
+        warnings = [
+            *network.warnings,
+            *(warning for choice in self._gpus.values() for warning in choice.warnings),
+            *gpus.compare(members, self._gpus),
+            *(warning for choice in self._rdma.values() for warning in choice.warnings),
+            *(warning for pair in zip(members, nodes, strict=True) for warning in _doubts(*pair, len(members))),
+        ]
+        return Plan(nodes, _folded(warnings), network.proved, network.label, network.rejected)
+
+    def _node_plan(self, member: Member, rank: int, network: NetworkChoice, shared: dict[str, Setting]) -> NodePlan:
+        name = member.name
+        end, cards, ports = network.ends[name], self._gpus[name].gpus, self._rdma[name]
+        decided = {
+            "NNODES": _from_inventory(member, "NNODES") or shared["NNODES"],
+            "NODE_RANK": _from_inventory(member, "NODE_RANK") or Setting(str(rank), "its place in the inventory"),
+            "MASTER_ADDR": self._master_addrs.get(name, shared["MASTER_ADDR"]),
+            "MASTER_PORT": shared["MASTER_PORT"],
+            "NPROC_PER_NODE": member.setting("NPROC_PER_NODE")
+            or Setting(str(len(cards) or 1), self._gpus[name].reason),
+            NCCL: own_setting(member, NCCL) or Setting(f"={end.nic.name}", network.reason),
+            GLOO: own_setting(member, GLOO) or Setting(end.nic.name, "the same network; Gloo takes a plain name"),
+        }
+        if self.contest.options[name].pinned_by == NCCL and not own_setting(member, GLOO):
+            decided[GLOO] = Setting(end.nic.name, network.reason)
+        decided.update({variable: Setting(value, ports.reasons[variable]) for variable, value in ports.env.items()})
+        decided.update({f"PET_{variable}": _twin(member, variable, decided[variable]) for variable in TWINNED})
+        decided["PYTHONUNBUFFERED"] = _from_inventory(member, "PYTHONUNBUFFERED", TEMPLATE) or Setting(
+            "1", "so that output arrives as it is printed"
+        )
+        for variable in (*member.template_env, *member.node.env):
+            if variable not in decided and (setting := member.setting(variable)):
+                decided[variable] = setting
+        for variable in member.job.secrets:
+            decided.pop(variable, None)
+        return NodePlan(
+            name,
+            rank,
+            end.address,
+            env={variable: setting.value for variable, setting in decided.items()},
+            reasons={**ports.reasons, **{variable: setting.reason for variable, setting in decided.items()}},
+            nic=end.nic.name,
+            cidr=end.subnet,
+            gpus=tuple(gpu.index for gpu in cards),
+            gpu_vendor=cards[0].vendor if cards else "",
+            gpu_model=gpus.model(cards[0]) if cards else "",
+            gpu_memory_bytes=min((gpu.memory_bytes for gpu in cards if gpu.memory_bytes), default=None),
+            rdma=bool(ports.ports),
+            hcas=tuple(port.name for port in ports.ports),
+            link_layer=ports.ports[0].link_layer if ports.ports else "",
+            rdma_gbps=sum(port.rate_gbps or 0 for port in ports.ports) or None,
+            left_out=ports.left_out,
+        )
+
+
+def port_before_facts(nodes: Sequence[Node], job: Job, template_env: Mapping[str, str] | None) -> int | None:
+    """The master port that the inventory asks for, so that it can be claimed while the facts are read."""
+    members = [Member(node, job, Facts(node.name), template_env or {}) for node in nodes]
+    return _port_number(_strongest(members, "MASTER_PORT"))
+
+
+def _port_number(setting: Setting | None) -> int | None:
+    if setting and not (setting.value.isdecimal() and len(setting.value) < 6 and 0 < int(setting.value) < 65536):
+        raise InputError(f"MASTER_PORT={setting.value} ({setting.reason}) is not a port", "Use 1 to 65535, or none.")
+    return int(setting.value) if setting else None
+
+
+def _strongest(members: Sequence[Member], name: str) -> Setting | None:
+    """For a variable on which all nodes must agree, one node's setting holds for all."""
+    found = [(setting, member.name) for member in members if (setting := member.setting(name))]
+    if not found:
+        return None
+    setting, owner = min(found, key=lambda pair: pair[0].level)
+    everywhere = len(found) == len(members) and all(other == setting for other, _ in found)
+    return setting if everywhere else replace(setting, reason=f"{setting.reason}, on {owner}")
+
+
+def _master_addrs(members: Sequence[Member]) -> dict[str, Setting]:
+    """An inventory may give each node its own way to rank 0."""
+    common = _strongest(members, "MASTER_ADDR")
+    return {member.name: _from_inventory(member, "MASTER_ADDR") or common for member in members} if common else {}
+
+
+def _from_inventory(member: Member, name: str, weakest: int = INVENTORY) -> Setting | None:
+    setting = member.setting(name)
+    return setting if setting and setting.level <= weakest else None
+
+
+def _twin(member: Member, name: str, base: Setting) -> Setting:
+    own = member.node.env.get(f"PET_{name}")
+    return Setting(own, "set in `env`") if own else Setting(base.value, f"{name}, as torchrun reads it")
+
+
+def _doubts(member: Member, node: NodePlan, size: int) -> list[Caution]:
+    found = [(note, "") for note in member.facts.notes]
+    for name, natural in (("NNODES", size), ("NODE_RANK", node.rank)):
+        if node.env.get(name, str(natural)) != str(natural):
+            fix = "Take it out of `env`: the list of nodes and its order decide."
+            found.append((f"{name} is {node.env[name]} in `env`, but {natural} by the inventory", fix))
+    for name in ("MASTER_PORT", "MASTER_ADDR", "NPROC_PER_NODE", "NCCL_IB_GID_INDEX"):
+        lost = [s for s in member.settings(name) if s.level == INVENTORY and s.value != node.env.get(name, s.value)]
+        if lost:
+            message = f"{name} is {node.env[name]} ({node.reasons[name]}), not {lost[0].value} ({lost[0].reason})"
+            found.append((message, "Keep one of the two."))
+    if 0 < len(node.gpus) < node.nproc:
+        message = f"{node.nproc} processes would share {count(len(node.gpus), 'GPU')}"
+        found.append((message, "RCCL and NCCL refuse two ranks on one GPU: lower `nproc_per_node`."))
+    return [Caution(message, fix, (member.name,)) for message, fix in found]
+
+
+def _folded(warnings: Iterable[Caution]) -> tuple[Caution, ...]:
+    nodes: dict[tuple[str, str], list[str]] = {}
+    for warning in warnings:
+        nodes.setdefault((warning.message, warning.fix), []).extend(warning.nodes)
+    return tuple(Caution(message, fix, tuple(names)) for (message, fix), names in nodes.items())

@@ -1,0 +1,176 @@
+"""Each node's RDMA variables: the user's where there are any, else from the choice in `hcas`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.hosts import fold
+from orchestrator.plan import gids, hcas
+from orchestrator.plan.facts import HcaPort
+from orchestrator.plan.hcas import Selection, Way
+from orchestrator.plan.model import Caution
+from orchestrator.plan.settings import INVENTORY, Member, Setting, selects
+from orchestrator.text import count
+
+HCA, DISABLE = "NCCL_IB_HCA", "NCCL_IB_DISABLE"
+_MOST_ENTRIES = 32
+_ON_SOCKETS = "the job will use TCP sockets, which are much slower"
+
+
+@dataclass
+class RdmaChoice:
+    ports: list[HcaPort] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    warnings: list[Caution] = field(default_factory=list)
+
+    def set(self, name: str, value: str | None, reason: str) -> None:
+        self.reasons[name] = reason
+        if value is not None:
+            self.env[name] = value
+
+
+def choose(members: Sequence[Member]) -> dict[str, RdmaChoice]:
+    choices = {member.name: RdmaChoice() for member in members}
+    offers = [_offer(member, choices[member.name]) for member in members]
+    way, selections = hcas.select(offers) or (None, offers)
+    lacking = [offer.facts.name for offer in offers if not offer.ports]
+    obstacle = f"{fold(lacking)} cannot use RDMA" if lacking else "the nodes have no link layer in common"
+    for member, offer, selection in zip(members, offers, selections, strict=True):
+        choice = choices[member.name]
+        if offer.pinned:
+            _use(member, choice, offer.ports, offer.left_out, selection)
+        elif way:
+            choice.set(HCA, exactly(selection.ports), _reason(selection, way, len(members)))
+            _use(member, choice, selection.ports, selection.left_out, selection)
+        else:
+            _do_without(member, choice, offer, obstacle)
+    if way and len(members) > 1:
+        choices[members[0].name].warnings += _doubts(way, selections)
+    elif not way and any(offer.ports for offer in offers):
+        fix = "`orch plan` shows why. Leave a node out with --limit, or choose sockets with `hcas: []`."
+        forced = any(offer.pinned and offer.ports for offer in offers)
+        outcome = "the job may hang: `hcas` or NCCL_IB_HCA keeps RDMA on elsewhere" if forced else _ON_SOCKETS
+        choices[members[0].name].warnings.append(Caution(f"{obstacle}, so {outcome}", fix))
+    return choices
+
+
+def exactly(ports: Sequence[HcaPort]) -> str:
+    """Without the `=`, mlx5_1 would select mlx5_10 too."""
+    return "=" + ",".join(port.name for port in ports)
+
+
+def _offer(member: Member, choice: RdmaChoice) -> Selection:
+    """The ports that the node could use, within what its user allows."""
+    facts = member.facts
+    if off := _turned_off(member):
+        choice.set(DISABLE, off.value, off.reason)
+        return Selection(facts, [], left_out={port.name: "RDMA is turned off" for port in facts.hcas})
+    pin = _pin(member)
+    offer = Selection(facts, list(facts.hcas), pinned=bool(pin))
+    if pin:
+        choice.set(HCA, pin.value, pin.reason)
+        offer.keep([port for port in offer.ports if selects(pin.value, port.device, port.port)], lambda _: "not named")
+    named = offer.ports
+    offer.keep([port for port in named if not hcas.unusable(port, facts)], lambda port: hcas.unusable(port, facts))
+    if pin:
+        choice.warnings += _pin_doubts(member, pin, named, offer)
+    return offer
+
+
+def _turned_off(member: Member) -> Setting | None:
+    setting = member.setting(DISABLE)
+    if member.node.hcas is not None and not (setting and setting.level == INVENTORY):
+        return None if member.node.hcas else Setting("1", "`hcas: []` turns RDMA off")
+    return setting if setting and setting.value not in ("", "0") else None
+
+
+def _pin(member: Member) -> Setting | None:
+    setting = member.setting(HCA)
+    if member.node.hcas and not (setting and setting.level == INVENTORY):
+        return Setting("=" + ",".join(member.node.hcas), "set by `hcas`, as exact names")
+    return setting
+
+
+def _pin_doubts(member: Member, pin: Setting, named: list[HcaPort], offer: Selection) -> list[Caution]:
+    subject, here = f"{HCA}={pin.value} ({pin.reason})", (member.name,)
+    entries = [] if pin.value.startswith("^") else [entry for entry in pin.value.removeprefix("=").split(",") if entry]
+    devices = {entry.partition(":")[0] for entry in entries}
+    exact = "=" * pin.value.startswith("=")
+    faults = [f"{e} does not exist" for e in entries if not any(selects(exact + e, p.device, p.port) for p in named)]
+    meant = [port for port in named if port.device in devices or not offer.ports]
+    faults += [f"{port.name}: {offer.left_out[port.name]}" for port in meant if port not in offer.ports]
+    warnings = []
+    if faults and not any(map(hcas.is_efa, named)):
+        outcome = "" if offer.ports else f"; {_ON_SOCKETS}"
+        warnings.append(Caution(f"{subject}: {'; '.join(faults)}{outcome}", "`orch discover` lists the ports.", here))
+    extra = [port.device for port in offer.ports if port.device not in devices]
+    if extra and devices and devices <= {port.device for port in named}:
+        warnings.append(Caution(f"{subject} also selects {', '.join(extra)}", "Start it with = for exact names.", here))
+    return warnings
+
+
+def _use(member: Member, choice: RdmaChoice, ports: list[HcaPort], left_out: dict[str, str], fit: Selection) -> None:
+    choice.ports, choice.left_out = ports, left_out
+    if not ports:
+        return
+    weaker = member.setting(DISABLE)
+    if weaker and weaker.value not in ("", "0"):
+        choice.set(DISABLE, "0", f"`hcas` overrides the {weaker.value} {weaker.reason}")
+    addresses = {port.name: fit.good.get(port.name) or gids.routable(port, gids.IPV4) for port in ports}
+    gid = gids.choose(member, ports, addresses)
+    choice.set(gids.INDEX, gid.index, gid.reason)
+    for name, value in gid.also.items():
+        choice.set(name, value, "the RoCE ports have IPv6 addresses, at different GID indexes")
+    choice.warnings += gid.warnings
+    if len(ports) > _MOST_ENTRIES:
+        message = f"the library reads only the first {_MOST_ENTRIES} of {len(ports)} RDMA ports"
+        choice.warnings.append(Caution(message, "Name the right ones in `hcas`.", (member.name,)))
+
+
+def _do_without(member: Member, choice: RdmaChoice, offer: Selection, obstacle: str) -> None:
+    choice.left_out = {**offer.left_out, **{port.name: obstacle for port in offer.ports}}
+    present = member.facts.hcas
+    if offer.ports and not member.setting(DISABLE):
+        choice.set(DISABLE, "1", f"{obstacle}, and all nodes must use the same transport")
+    elif any(map(hcas.is_efa, present)):
+        choice.set(HCA, None, "left unset: EFA is left to its network plugin")
+    elif present and not offer.ports and DISABLE not in choice.env:
+        choice.set(HCA, None, "left unset: no port is usable")
+        closed = [offer.left_out[port.name] for port in present if port.state == "ACTIVE"]
+        if closed:  # ports without a cable are common, and no cause for alarm
+            fix = "Install the HCA's verbs provider (ibverbs-providers, or the vendor's) where the job runs."
+            message = f"{count(len(closed), 'ACTIVE RDMA port')} cannot be used ({closed[0]}); {_ON_SOCKETS}"
+            choice.warnings.append(Caution(message, fix, (member.name,)))
+
+
+def _reason(selection: Selection, way: Way, nodes: int) -> str:
+    rate = max(port.rate_gbps or 0 for port in selection.ports)
+    words = count(len(selection.ports), f"ACTIVE {way} port") + (f" of {rate:g} Gb/s" if rate else "")
+    if selection.facts.gpus:
+        words += ", nearest the GPUs"
+    if nodes == 1:
+        return words
+    fabric = "on subnets that are taken to be routed" if way.routed else "on a fabric that every node has"
+    return f"{words}, {fabric}; RDMA itself was not tried, and a TCP probe proves nothing about it"
+
+
+def _doubts(way: Way, selections: Sequence[Selection]) -> list[Caution]:
+    warnings = []
+    totals = Counter(selection.total for selection in selections)
+    usual = max(totals, key=lambda total: (totals[total], total))
+    for selection in selections:
+        here = (selection.facts.name,)
+        if selection.total < usual and not selection.pinned:
+            message = f"has {selection.total:g} Gb/s of RDMA where others have {usual:g}, and will set the pace"
+            warnings.append(Caution(message, "`orch plan` shows which ports were left out, and why.", here))
+        if selection.stranded and not selection.pinned and not way.routed:
+            message = f"left out {selection.stranded[0]}, {selection.left_out[selection.stranded[0]]}"
+            warnings.append(Caution(message, "If it is a rail, repair it; `hcas` overrides the choice.", here))
+    if way.family == gids.LINK_LOCAL:
+        message = "the RoCE ports have only link-local addresses in common, which no router passes"
+        warnings.append(Caution(message, "Give them IPv4 or IPv6 addresses alike."))
+    return warnings

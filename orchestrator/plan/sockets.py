@@ -1,0 +1,144 @@
+"""The choice of the network that carries the job's TCP connections, before and after the probes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from ipaddress import ip_interface
+
+from orchestrator.errors import NodeError, NotReady
+from orchestrator.plan import endpoints, networks, proof
+from orchestrator.plan.endpoints import End, Options
+from orchestrator.plan.facts import Nic
+from orchestrator.plan.model import Caution
+from orchestrator.plan.networks import Candidate, speed_words
+from orchestrator.plan.proof import Leg, Proof, Trials
+from orchestrator.plan.settings import Member
+from orchestrator.text import count
+
+
+@dataclass(frozen=True)
+class NetworkChoice:
+    label: str
+    ends: dict[str, End]
+    reason: str
+    proved: bool = False
+    rejected: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[Caution, ...] = ()
+
+
+class Contest:
+    """`proofs` say what to probe, best first; there are none where all nodes are one machine."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        rails: Mapping[str, set[str]] | None,
+        master_addrs: Mapping[str, str],
+        *,
+        probing: bool = True,
+        every_pair: bool = False,
+    ) -> None:
+        self.options = _options(members)
+        self.proofs: list[Proof] = []
+        self._members = members
+        self._rdma = rails is not None
+        self._ruled_out: dict[str, str] = {}
+        machines: dict[object, int] = {}
+        places = {member.name: machines.setdefault(member.machine, len(machines)) for member in members}
+        if len(machines) > 1:
+            ranked, self._ruled_out = networks.candidates(members, self.options, rails, probing)
+            pairs = [(a, b) for a, b in proof.pairs(list(places), every_pair) if places[a] != places[b]]
+            to_master = [Leg(name, members[0].name, address) for name, address in master_addrs.items()]
+            self.proofs = [Proof(found, self._legs(found, pairs, to_master)) for found in ranked]
+
+    def decide(self, trials: Trials | None) -> NetworkChoice:
+        """Without trials, the best is taken on trust. Raises NotReady if they prove none."""
+        if not self.proofs:
+            return self._on_one_machine()
+        pinned_by = next((allowed.pinned_by for allowed in self.options.values() if allowed.pinned_by), "")
+        best = self.proofs[0] if trials is None else proof.winner(self.proofs, trials)
+        results = trials or {}
+        if best is None:
+            raise proof.refusal(self.proofs, results, pinned_by)
+        others = [other for other in self.proofs if other is not best]
+        rejected = {other.candidate.label: self._why_not(other, best, results) for other in others}
+        rejected.update((label, why) for label, why in self._ruled_out.items() if label != best.candidate.label)
+        evidence = "not probed" if trials is None else f"proved both ways by {count(len(best.legs), 'connection')}"
+        reason = f"on {best.candidate.label}, {self._merit(best, others, pinned_by)}; {evidence}"
+        warnings = self._doubts(best, others, results, rejected)
+        return NetworkChoice(best.candidate.label, best.candidate.ends, reason, trials is not None, rejected, warnings)
+
+    def _legs(self, found: Candidate, pairs: list[tuple[str, str]], to_master: list[Leg]) -> tuple[Leg, ...]:
+        bound = {}
+        for member in self._members:
+            end = found.ends[member.name]
+            bound[member.name] = (end.address, endpoints.nccl_address(member, end), *self.options[member.name].also)
+        legs = [Leg(source, target, address) for source, target in pairs for address in bound[target]]
+        return tuple(dict.fromkeys(legs + to_master))
+
+    def _on_one_machine(self) -> NetworkChoice:
+        ends = {}
+        for member in self._members:
+            allowed = self.options[member.name]
+            ends[member.name] = allowed.ends[0] if allowed.pinned_by else _loopback(member)
+        who = "a single node needs" if len(ends) == 1 else "the nodes are one machine, so they need"
+        return NetworkChoice(next(iter(ends.values())).subnet, ends, f"{who} no network, and no proof")
+
+    def _why_not(self, other: Proof, best: Proof, trials: Trials) -> str:
+        # What ranks lower is not waited for, so its results would differ from run to run.
+        if self.proofs.index(other) > self.proofs.index(best) and not best.detours(trials):
+            return other.candidate.drawback(best.candidate)
+        if other.failures(trials):
+            return other.summary(trials)
+        if detours := other.detours(trials):
+            return f"the route from {detours[0].source} to {detours[0].target} leaves by another NIC"
+        return other.candidate.drawback(best.candidate) if other.holds(trials) else "it did not answer in time"
+
+    def _merit(self, best: Proof, others: Sequence[Proof], pinned_by: str) -> str:
+        flaws, speed = best.candidate.flaws, speed_words(best.candidate.slowest_mbps)
+        if pinned_by:
+            return f"as {pinned_by} asks ({speed})"
+        if not others:
+            return f"the only network that all nodes have ({speed})"
+        if self._rdma and not flaws["rail"] and not flaws["public"]:
+            return f"a private network that is no rail ({speed}), as RDMA carries the data"
+        if self._rdma or any(other.candidate.flaws["speed"] < flaws["speed"] for other in others):
+            return f"the best of the usable networks ({speed})"
+        ties = [other for other in others if other.candidate.flaws["speed"] == flaws["speed"]]
+        free = not flaws["ssh"] and any(other.candidate.flaws["ssh"] for other in ties)
+        return f"as fast as any usable network ({speed})" + (" and free of SSH traffic" if free else "")
+
+    def _doubts(
+        self, best: Proof, others: Sequence[Proof], trials: Trials, rejected: Mapping[str, str]
+    ) -> tuple[Caution, ...]:
+        chosen, warnings = best.candidate, []
+        if chosen.flaws["mtu"]:
+            message = f"the MTUs on {chosen.label} differ: {chosen.mtu_words()}"
+            warnings.append(Caution(message, "TCP falls back to the smaller, but RoCE does not: make them equal."))
+        for name in dict.fromkeys(leg.source for leg in best.detours(trials)):
+            message = f"traffic for {chosen.label} leaves by another NIC than {chosen.ends[name].nic.name}"
+            warnings.append(Caution(message, "`ip route get ADDRESS` shows the route.", (name,)))
+        faster = [o.candidate for o in others if o.candidate.flaws["speed"] < chosen.flaws["speed"]]
+        missed = next((found for found in faster if not found.flaws["virtual"]), None)
+        if missed and not self._rdma:
+            message = f"the faster network {missed.label} is not used: {rejected[missed.label]}"
+            warnings.append(Caution(message, "Repair it, or choose a network with `nic`."))
+        return tuple(warnings)
+
+
+def _options(members: Sequence[Member]) -> dict[str, Options]:
+    found, problems = {}, []
+    for member in members:
+        try:
+            found[member.name] = endpoints.options(member)
+        except NodeError as problem:
+            problems.append(problem)
+    if problems:
+        raise NotReady(f"the chosen interface is not usable on {count(len(problems), 'node')}", problems=problems)
+    return found
+
+
+def _loopback(member: Member) -> End:
+    ends = (endpoints.end_of(nic, member.facts) for nic in member.facts.nics if nic.kind == "loopback")
+    return next(filter(None, ends), End(Nic("lo", kind="loopback"), ip_interface("127.0.0.1/8")))
