@@ -45,7 +45,7 @@ def last_alike(result: Result, history: Iterable[Result]) -> Comparison | None:
 
 
 def _differences(result: Result, earlier: Result) -> list[str]:
-    keys = ("engine", "backend", "collective", "dtype", "ranks", "gpu")
+    keys = ("engine", "backend", "collective", "dtype", "ranks", "gpu", "subnet", "network")
     found = [
         f"{key} was {getattr(earlier, key) or 'unknown'}"
         for key in keys

@@ -122,6 +122,7 @@ class Result:
     dtype: str = "float"
     nodes: list[str] = field(default_factory=list)
     gpu: str | None = None
+    subnet: str | None = None  # of the plan's sockets
     network: str | None = None  # what RCCL or NCCL said that it used: IB, Socket or a plugin's name
     file: str | None = None  # the saved output that this was read from
     warnings: list[str] = field(default_factory=list)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import math
 import re
 
 from orchestrator.bench.model import Result, Row, bus_factor
-from orchestrator.errors import OrchError
+from orchestrator.errors import InputError, OrchError
+from orchestrator.inventory.textfile import similar_file
 from orchestrator.text import count, printable, size
 
 # Tags that mpirun, srun -l, pdsh and timestamping tools put before each line.
@@ -19,7 +22,8 @@ _RANK = re.compile(r"#\s+Rank\s+(\d{1,6})\b.*? on\s+(\S+) device\s+\d+ \[[^\]]*\
 _ROW = re.compile(r"\s*\d{1,15}\s+\d{1,15}\s+[a-z]\w*(?:\s|$)", re.ASCII)
 _FOOTER = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)\s+(OK|FAILED)")
 _FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout)|Avg bus bandwidth.*FAILED")
-NETWORK = re.compile(r"NCCL INFO Using network (\S+)")
+_HOST_FAILURE = re.compile(r"([\w.-]{1,255}): Test \w+ failure|on node (\S+) exited on signal")
+_NETWORK = re.compile(r"NCCL INFO Using network (\S+)")
 # Causes, the most telling first.
 _CAUSES = [
     re.compile(pattern)
@@ -33,6 +37,7 @@ _CAUSES = [
         r"(?:ORTE|PRTE) (?:was unable|has lost|does not know).*",
     )
 ]
+_LONGEST_LINE = 1 << 14
 REBUILD = "Build rccl-tests with `make MPI=1 MPI_HOME=...`, or use --engine torch."
 
 
@@ -46,6 +51,7 @@ class Output:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.network: str | None = None
+        self.failed_host: str | None = None  # the first to report a failure
         self._columns: list[str] = []
         self._headers = 0
         self._ranks: list[tuple[int, str, str]] = []
@@ -98,12 +104,14 @@ class Output:
 
     def overhear(self, line: str) -> None:
         """A line that is no part of the table, but may name the library, the network or a failure."""
-        if network := NETWORK.search(line):
+        if network := _NETWORK.search(line):
             self.network = "Socket" if self.network == "Socket" else network[1]
         if re.search(r"rccl-tests:|RCCL version|\bAMD\b|Instinct|Radeon", line):
             self._backends.add("rccl")
         elif re.search(r"nccl-tests version|\+cuda|cudaDriver|NVIDIA|Tesla|\b[ABHV][12]00\b", line):
             self._backends.add("nccl")
+        if failure := _HOST_FAILURE.search(line):
+            self.failed_host = self.failed_host or failure[1] or failure[2]
         self._failed = self._failed or bool(_FAILURE.search(line))
         for weight, pattern in enumerate(_CAUSES):
             if found := pattern.search(line):
@@ -193,6 +201,27 @@ class Output:
         if self._in_place_unchecked or self._labels.get("redop") == "":
             return "alltoall"
         return "all_gather" if row.wrong is not None or "redop" not in self._labels else "unknown"
+
+
+def read(path: str) -> Result:
+    """A saved log, which may be long and hold any bytes between its rows."""
+    output = Output()
+    try:
+        with open(path, "rb") as file:
+            encoding = "utf-16" if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+            text = io.TextIOWrapper(file, encoding, errors="replace")
+            while (line := text.readline(_LONGEST_LINE)) and (output.recognised or "\0" not in line):
+                output.feed(line)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", similar_file(path) or "Check the path.") from None
+    if not output.recognised:
+        raise InputError(
+            f"{path}: this is not the output of rccl-tests or nccl-tests", "Save all that the test prints."
+        )
+    try:
+        return output.result()
+    except NoResult as error:
+        raise NoResult(f"{path}: {error.message}", error.fix) from None
 
 
 def require_right_values(rows: list[Row]) -> None:

@@ -1,0 +1,245 @@
+"""The torch and tcp engines: an agent on every node (see `worker`), which starts that node's ranks for each trial."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import queue
+import re
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.bench import engine
+from orchestrator.bench.engine import Engine, Measured, Site, Trial
+from orchestrator.bench.model import GPU_BACKENDS, Row
+from orchestrator.bench.options import Options
+from orchestrator.bench.parse import Output, require_right_values
+from orchestrator.errors import NodeError, OrchError
+from orchestrator.remote.commands import Environment
+from orchestrator.remote.fleet import Outcomes, in_parallel
+from orchestrator.remote.session import Session
+from orchestrator.text import count, printable
+
+Event = tuple[str, dict[str, Any]]
+_MARK = "orch-bench-event:"
+# Unbuffered, so that it takes no byte of the requests that follow. The workdir may hold files named like modules.
+_READ_PROGRAM = "import sys;sys.path[:]=filter(None,sys.path);exec(eval(sys.stdin.buffer.raw.readline()))"
+_PROGRAM = """
+import sys, types
+def load(name):
+    if "orch_bench." + name not in sys.modules:
+        module = types.ModuleType("orch_bench." + name)
+        module.__package__ = "orch_bench"
+        exec(compile(SOURCES[name], "orch_bench/" + name + ".py", "exec"), module.__dict__)
+        sys.modules[module.__name__] = module
+    return sys.modules["orch_bench." + name]
+sys.modules["orch_bench"] = types.ModuleType("orch_bench")
+load("timing")
+load("agent").Agent(MARK, lambda: load(GROUP)).serve(PRELOAD)
+"""
+_A_VICTIM = re.compile(r"by peer|Broken pipe|remote process|ncclRemoteError|Connection (closed|reset)|Failed to recv")
+_READ_AT_START = ("NCCL_", "RCCL_", "GLOO_")  # by each new communicator; others may be read when PyTorch is imported
+
+
+class Agent:
+    def __init__(self, session: Session, python: str, environment: Environment, group: str, preload: bool) -> None:
+        self.name = session.name
+        self.inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.log = Output()
+        self.gone = ""
+        self._said: deque[str] = deque(maxlen=20)
+        self._call = session.start(
+            "dialogue.run",
+            on_event=engine.Lines(self._hear).feed,
+            command=[python, "-c", _READ_PROGRAM],
+            environment=environment.to_wire(),
+        )
+        folder = Path(__file__).parent / "worker"
+        sources = {name: (folder / f"{name}.py").read_text("utf-8") for name in ("agent", "timing", group)}
+        program = f"SOURCES, MARK, GROUP, PRELOAD = {(sources, _MARK, group, preload)!r}{_PROGRAM}"
+        self._call.send(blob=f"{program!a}\n".encode())
+        self.watcher = engine.in_background(self._watch)
+
+    def introduce(self) -> dict[str, Any]:
+        """What the agent says about itself, once it waits for trials."""
+        about: dict[str, Any] = {}
+        while "waiting" not in about:
+            try:
+                about.update(self.inbox.get(timeout=engine.START_SECONDS)[1])
+            except queue.Empty:
+                raise NodeError(self.name, f"the engine did not load within {engine.START_SECONDS:g} s") from None
+            if "error" in about:
+                raise NodeError(self.name, printable(about["error"]))
+        if "about" not in about:
+            raise NodeError(self.name, f"it crashed while looking for GPUs: {engine.last_words(self._said)}")
+        return {**about["about"], "can_fork": about["can_fork"]}
+
+    def send(self, request: Mapping[str, Any]) -> None:
+        self._call.send(blob=json.dumps(request).encode() + b"\n")
+
+    def stop(self) -> None:
+        self._call.cancel()
+
+    def _hear(self, stream: str, line: str) -> None:
+        if line.startswith(_MARK):
+            with suppress(ValueError):
+                self.inbox.put((self.name, json.loads(line.removeprefix(_MARK))))
+        elif line:
+            self._said.append(line)
+            self.log.overhear(line)
+
+    def _watch(self) -> None:
+        try:
+            code = self._call.result()
+            self.gone = engine.last_words(self._said) or f"the engine ended with exit code {code}"
+        except NodeError as error:
+            self.gone = error.message
+        self.inbox.put((self.name, {"error": self.gone, "ended": True}))
+
+
+class AgentEngine(Engine):
+    _group: str
+
+    def __init__(self, site: Site, options: Options) -> None:
+        super().__init__(site, options)
+        self.about: dict[str, dict[str, Any]] = {}
+        self._agents: dict[str, Agent] = {}
+        self._trials = itertools.count(1)
+
+    def measure(self, trial: Trial) -> Measured:
+        number, agents = next(self._trials), [self._agents[name] for name in trial.names]
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        for agent in agents:
+            agent.inbox, agent.log = events, Output()
+            if agent.gone:
+                raise NodeError(agent.name, agent.gone)
+        running: set[str] = set()
+        try:
+            for agent, request in zip(agents, self._requests(trial, number), strict=True):
+                running.add(agent.name)
+                agent.send(request)
+            rows = self._follow(trial, number, events, running)
+        finally:
+            for name in running:
+                self._agents[name].send({})
+        require_right_values(rows)
+        networks = {agent.log.network for agent in agents} - {None}
+        network = "Socket" if "Socket" in networks else next(iter(networks), None)
+        return Measured(rows, network, self.about[trial.names[0]].get("gpu"))
+
+    def close(self) -> None:
+        for agent in self._agents.values():
+            agent.stop()
+        engine.join_all([agent.watcher for agent in self._agents.values()])
+
+    def _launch(self, name: str, python: str, environment: Environment) -> dict[str, Any]:
+        for preload in (all(key.startswith(_READ_AT_START) for key in self.options.grid), False):
+            agent = self._agents[name] = Agent(self.site.fleet[name], python, environment, self._group, preload)
+            self.about[name] = agent.introduce()
+            if self.about[name]["can_fork"]:
+                break
+            agent.stop()
+        return self.about[name]
+
+    def _listeners(self, names: Sequence[str]) -> Sequence[str]:
+        return names
+
+    def _requests(self, trial: Trial, number: int) -> list[dict[str, Any]]:
+        listeners = self.site.fleet.only(self._listeners(trial.names))
+        ports = listeners.call("claims.port", timeout=trial.patience())
+        for error in ports.errors.values():
+            raise error
+        for name, port in ports.results.items():
+            if port is None:
+                raise NodeError(name, "no port from 29500 up is free")
+        shared = {
+            "trial": number,
+            "token": os.urandom(16).hex(),
+            "backend": self.backend,
+            "endpoints": [(self.site.plan[name].address, port) for name, port in ports.results.items()],
+            "ranks": self.ranks(trial.names),
+            "sizes": self.sizes(trial),
+            "default_env": engine.LIBRARY_LOG if self.backend in GPU_BACKENDS else {},
+            **{key: getattr(self.options, key) for key in ("collective", "dtype", "iters", "warmup")},
+            **{key: getattr(trial, key) for key in ("enough", "peak")},
+        }
+        firsts = itertools.accumulate(map(self.local_ranks, trial.names), initial=0)
+        return [
+            {**shared, "first_rank": first, "local_ranks": self.local_ranks(name), "env": trial.env.get(name, {})}
+            for name, first in zip(trial.names, firsts, strict=False)
+        ]
+
+    def _follow(self, trial: Trial, number: int, events: queue.SimpleQueue[Event], running: set[str]) -> list[Row]:
+        watchdog, ranks, rows = engine.Watchdog(trial, self.options.factor), self.ranks(trial.names), []
+        while running:
+            name, event = watchdog.next(events)
+            if event.get("trial", number) != number:
+                continue
+            if "error" in event:
+                raise self._cause((name, event), number, events)
+            if "row" in event:
+                rows.append(Row.timed(self.options.collective, ranks, *event["row"]))
+                watchdog.saw(rows[-1])
+            if "ended" in event:
+                running.remove(name)
+        return rows
+
+    def _cause(self, first: Event, number: int, events: queue.SimpleQueue[Event]) -> OrchError:
+        """A rank that has lost its peer may be heard before the peer is, so wait a moment for a better witness."""
+        (name, event), victims = first, set()
+        deadline = time.monotonic() + 2
+        while _A_VICTIM.search(event.get("error", "")) or event.get("rank") in victims or "error" not in event:
+            if "error" in event:
+                victims.add(event.get("rank"))
+            try:
+                name, event = events.get(timeout=max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                name, event = first
+                break
+            event = event if event.get("trial", number) == number else {}
+        rank = f"rank {event['rank']}: " if "rank" in event else ""
+        detail = self._agents[name].log.cause
+        message = " ".join(event["error"].split()) + (f" ({detail})" if detail else "")
+        return NodeError(name, printable(rank + message), engine.LOOK_CLOSER)
+
+
+class TorchEngine(AgentEngine):
+    name = "torch"
+    _group = "with_torch"
+
+    def start(self, pythons: Mapping[str, str]) -> Outcomes[dict[str, Any]]:
+        started = in_parallel(
+            {name: partial(self._launch, name, python, self.site.environment(name)) for name, python in pythons.items()}
+        )
+        backends = {about["backend"] for about in started.results.values()}
+        self.backend = backends.pop() if len(backends) == 1 else "gloo"
+        if self.backend in GPU_BACKENDS:
+            self.free_bytes = min(about["free_bytes"] for about in started.results.values())
+            for name, about in started.results.items():
+                if about["gpus"] < self.local_ranks(name):
+                    message = f"PyTorch sees {count(about['gpus'], 'GPU')}, too few for {self.local_ranks(name)} ranks"
+                    started.errors[name] = NodeError(name, message, "Lower nproc_per_node or -g, or run `orch doctor`.")
+        return started
+
+    def _listeners(self, names: Sequence[str]) -> Sequence[str]:
+        return names[:1]
+
+
+class TcpEngine(AgentEngine):
+    name = backend = "tcp"
+    _group = "with_sockets"
+
+    def start(self) -> Outcomes[dict[str, Any]]:
+        """On the helper's own Python, outside `setup` and the container, which may have none."""
+        return self.site.fleet.only(self.site.names).each(
+            lambda session: self._launch(session.name, session.call("dialogue.interpreter"), Environment())
+        )
+
+    def local_ranks(self, name: str) -> int:
+        return 1

@@ -1,0 +1,98 @@
+"""Picks the engine: the one asked for, or else the first that every node can run. A GPU cluster hears of any step down."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+
+from orchestrator.bench import rccl_tests
+from orchestrator.bench.agents import TcpEngine, TorchEngine
+from orchestrator.bench.engine import Engine, Site
+from orchestrator.bench.model import BACKEND_NAMES
+from orchestrator.bench.options import Options
+from orchestrator.bench.tools import Tools, look
+from orchestrator.errors import NodeError, NotReady
+from orchestrator.events import Reporter
+from orchestrator.hosts import fold
+from orchestrator.remote.fleet import Outcomes
+
+
+def choose(site: Site, options: Options, reporter: Reporter, stack: ExitStack) -> Engine:
+    """A started engine, which `stack` will close."""
+    wanted = options.engine or ("rccl-tests" if options.binary else None)
+    engine: Engine | None = None
+    passed_over = []
+    if wanted != "tcp":
+        with reporter.phase("Looking for an engine"):
+            looked = site.fleet.only(site.names).each(lambda session: look(site, session.name, options), reporter)
+        tools = looked.require("cannot enter the job's environment")
+        for name in [wanted] if wanted else ["rccl-tests", "torch"]:
+            try:
+                engine = (
+                    _torch(site, options, tools, reporter, stack) if name == "torch" else _rccl(site, options, tools)
+                )
+                break
+            except NotReady as refusal:
+                if wanted:
+                    raise
+                passed_over.append(f"no {name} engine ({_folded(refusal.problems)})")
+    if engine is None:
+        engine = TcpEngine(site, options)
+        stack.callback(engine.close)
+        engine.start().require("cannot run the tcp engine")
+    stack.callback(engine.close)
+    _tell(engine, passed_over, reporter)
+    return engine
+
+
+def _rccl(site: Site, options: Options, tools: Mapping[str, Tools]) -> Engine:
+    ready: Outcomes[None] = Outcomes()
+    for name, found in tools.items():
+        if problem := rccl_tests.obstacle(name, found, options, several=len(tools) > 1):
+            ready.errors[name] = problem
+        else:
+            ready.results[name] = None
+    ready.require("cannot run rccl-tests")
+    return rccl_tests.RcclTestsEngine(site, options, tools)
+
+
+def _torch(site: Site, options: Options, tools: Mapping[str, Tools], reporter: Reporter, stack: ExitStack) -> Engine:
+    fix = "Activate its environment in `setup`, or use --engine tcp."
+    pythons = Outcomes(
+        {name: found.python for name, found in tools.items() if found.python},
+        {name: NodeError(name, "no Python with PyTorch was found", fix) for name in tools if not tools[name].python},
+    ).require("cannot run the torch engine")
+    engine = TorchEngine(site, options)
+    stack.callback(engine.close)
+    with reporter.phase("Loading PyTorch"):
+        started = engine.start(pythons)
+    for name in started.errors:
+        started.results.pop(name, None)
+    if started.errors:
+        engine.close()
+    started.require("cannot run the torch engine")
+    return engine
+
+
+def _tell(engine: Engine, passed_over: list[str], reporter: Reporter) -> None:
+    about = engine.about if isinstance(engine, TorchEngine) else {}
+    has_gpus = any(node.gpus for node in engine.site.plan.nodes) or any(node["gpus"] for node in about.values())
+    if has_gpus and engine.backend in ("gloo", "tcp"):
+        blind = [name for name, node in about.items() if not node["gpus"]]
+        reasons = [f"PyTorch can use no GPU on {fold(blind)}"] * bool(blind) + passed_over
+        reporter.warn(
+            f"these nodes have GPUs, but this measures {BACKEND_NAMES[engine.backend]} between CPUs, not RCCL or NCCL"
+            + "".join(f"; {reason}" for reason in reasons),
+            "For a GPU figure, let `setup` or `container` provide rccl-tests or a PyTorch built for these GPUs.",
+        )
+    elif passed_over and (has_gpus or engine.name == "tcp"):
+        reporter.note(f"Using {engine.name}: {'; '.join(passed_over)}.")
+    if (engine.backend, engine.options.collective) == ("gloo", "reduce_scatter"):
+        reporter.warn("Gloo does reduce_scatter as a whole all_reduce, so its busbw is half of what the links carry")
+
+
+def _folded(problems: Iterable[NodeError]) -> str:
+    by_message: dict[str, list[str]] = {}
+    for problem in problems:
+        by_message.setdefault(problem.message, []).append(problem.node)
+    return "; ".join(f"{fold(names)}: {message}" for message, names in by_message.items())

@@ -1,0 +1,104 @@
+"""Carries out `--locate`: the rounds that `locate` asks for, each pair of a round at the same time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from orchestrator import hosts
+from orchestrator.bench import locate
+from orchestrator.bench.engine import Engine, Measured, Trial
+from orchestrator.bench.locate import Evidence, Link
+from orchestrator.bench.model import GPU_BACKENDS, Location, Pair, Result
+from orchestrator.errors import InputError, NodeError, OrchError
+from orchestrator.events import Reporter
+from orchestrator.remote.fleet import in_parallel
+from orchestrator.text import count
+
+_LEAST_PATIENCE = 15.0
+
+
+def find_culprits(
+    engine: Engine, trial: Trial, result: Result, unreachable: Mapping[str, str], reporter: Reporter
+) -> Result:
+    """`result`, with what the pairs show. Nodes that could not be reached count as dead."""
+    options, rounds = engine.options, _Rounds(engine, trial, reporter)
+    evidence = locate.search(trial.names, rounds.measure, all_pairs=options.all_pairs, floor=options.min_busbw or 0.0)
+    by_rail, rails = locate.search_rails(evidence, rounds.devices, rounds.measure) if rounds.devices else ([], [])
+    dead = {**unreachable, **_dead(evidence)}
+    slow_nodes = [name for name in result.nodes if name in dead or name in evidence.slow_nodes()]
+    slow_links = evidence.slow_links()
+    left_out = hosts.split(hosts.fold(locate.to_leave_out(slow_nodes, slow_links)))
+    location = Location(
+        pairs=evidence.pairs + by_rail,
+        rounds=evidence.rounds,
+        healthy=evidence.healthy,
+        slow_below=evidence.slow_below,
+        dead=dead,
+        undecided=evidence.undecided(),
+        rails=rails,
+        all_pairs=options.all_pairs,
+        limit=",".join(f"!{term}" for term in left_out) or None,
+    )
+    seen = {"network": rounds.network, "gpu": rounds.gpu or result.gpu}
+    return replace(result, slow_nodes=slow_nodes, slow_links=slow_links, locate=location, **seen)
+
+
+def _dead(evidence: Evidence) -> dict[str, str]:
+    own = {name: [pair for pair in evidence.pairs if name in pair.nodes] for name in evidence.slow_nodes()}
+    return {name: pairs[-1].error for name, pairs in own.items() if all(pair.busbw is None for pair in pairs)}
+
+
+class _Rounds:
+    def __init__(self, engine: Engine, trial: Trial, reporter: Reporter) -> None:
+        self.network: str | None = None
+        self.gpu: str | None = None
+        self._variable, self.devices = _rails(engine) if engine.options.all_pairs else ("", {})
+        self._engine = engine
+        self._trial = trial
+        self._reporter = reporter
+        self._longest: float | None = None
+
+    def measure(self, links: Sequence[Link], number: int, rail: int | None = None) -> list[Pair]:
+        with self._reporter.phase(f"Round {number}: {count(len(links), 'pair')}"):
+            tasks = {" and ".join(link): partial(self._pair, link, number, rail) for link in links}
+            return list(in_parallel(tasks).results.values())
+
+    def _pair(self, link: Link, number: int, rail: int | None) -> Pair:
+        exact = "" if self._variable.startswith("GLOO") else "="
+        env = {} if rail is None else {name: {self._variable: exact + self.devices[name][rail]} for name in link}
+        began = time.monotonic()
+        try:
+            measured = self._engine.measure(replace(self._trial, names=link, env=env, patience=self._patience))
+        except InputError:
+            raise
+        except OrchError as error:
+            where = f"{error.node}: " if isinstance(error, NodeError) else ""
+            return Pair(link, number, None, where + error.message, rail)
+        self._longest = max(self._longest or 0.0, time.monotonic() - began)
+        self._remember(measured)
+        return Pair(link, number, measured.rows[-1].busbw, rail=rail)
+
+    def _remember(self, measured: Measured) -> None:
+        self.gpu = self.gpu or measured.gpu
+        self.network = "Socket" if self.network == "Socket" else measured.network or self.network
+
+    def _patience(self) -> float:
+        """Once some pair has shown how long a pair takes, a dead one need not cost the whole time-out."""
+        limit = self._trial.patience()
+        return limit if self._longest is None else min(limit, max(_LEAST_PATIENCE, 8 * self._longest))
+
+
+def _rails(engine: Engine) -> tuple[str, dict[str, list[str]]]:
+    """The variable that lists each node's rails, and those lists, if every node has several."""
+    nodes = engine.site.plan.nodes
+    if engine.backend in GPU_BACKENDS:
+        variable = "NCCL_IB_HCA" if all(node.rdma for node in nodes) else "NCCL_SOCKET_IFNAME"
+    else:
+        variable = "GLOO_SOCKET_IFNAME" if engine.backend == "gloo" else ""
+    values = {node.name: node.env.get(variable, "") for node in nodes}
+    if any("," not in value or value.startswith("^") for value in values.values()):
+        return "", {}
+    return variable, {name: value.removeprefix("=").split(",") for name, value in values.items()}

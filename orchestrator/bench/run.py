@@ -1,0 +1,132 @@
+"""A benchmark from start to end: connect, plan as `orch up` would, measure, and keep the result."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from orchestrator.bench import compare, parse, store
+from orchestrator.bench.modes import Bench, Watcher
+from orchestrator.bench.choose import choose
+from orchestrator.bench.engine import Site
+from orchestrator.bench.model import Result
+from orchestrator.bench.options import Options
+from orchestrator.discovery.survey import report_warnings, survey
+from orchestrator.errors import InputError, NotReady
+from orchestrator.events import QUIET, Reporter
+from orchestrator.inventory.model import Cluster, Job
+from orchestrator.jobs import prepare
+from orchestrator.jobs.sync import sync
+from orchestrator.remote.commands import secret_values
+from orchestrator.remote.connector import Access, Connector
+from orchestrator.remote.fleet import Fleet
+
+
+def bench(
+    cluster: Cluster,
+    options: Options | None = None,
+    *,
+    access: Access | None = None,
+    reporter: Reporter = QUIET,
+    watcher: Watcher | None = None,
+) -> Result:
+    """Measure, store and return a result. A slow node or a missed minimum is no exception: see `Result.ok`."""
+    options = options or Options()
+    earlier = store.find(options.compare) if options.compare else None
+    with opened(cluster, options, access, reporter) as ready:
+        result = ready.measure(watcher or Watcher())
+    return _keep(result, earlier, reporter)
+
+
+def read_saved(path: str, options: Options | None = None, reporter: Reporter = QUIET) -> Result:
+    """As `bench`, from a file of rccl-tests output. Of the options, `min_busbw` and `compare` apply."""
+    options = options or Options()
+    earlier = store.find(options.compare) if options.compare else None
+    result = parse.read(path)
+    return _keep(replace(result, file=os.path.abspath(path), min_busbw=options.min_busbw), earlier, reporter)
+
+
+def recall(reference: str, options: Options) -> Result:
+    """A stored result, judged and compared anew if `options` asks for that."""
+    result = store.find(reference)
+    if options.compare:
+        result = replace(result, compared=compare.compare(result, store.find(options.compare)))
+    return result if options.min_busbw is None else replace(result, min_busbw=options.min_busbw)
+
+
+@contextmanager
+def opened(
+    cluster: Cluster, options: Options, access: Access | None = None, reporter: Reporter = QUIET
+) -> Iterator[Bench]:
+    """The cluster with its GPUs claimed and an engine loaded, for as many measurements as the caller likes."""
+    template_env = prepare.check(cluster.job)
+    secret_values(cluster.job)
+    if options.locating and len(cluster.active) < 2:
+        raise InputError("--locate needs two nodes or more", "Leave it out to measure this node's own GPUs.")
+    reporter, holder = _Remembering(reporter), store.new_id()
+    with Connector(access, reporter) as connector, ExitStack() as stack:
+        reached = connector.try_connect(cluster.active)
+        if not options.locating or len(reached.results) < 2:
+            reached.require("cannot be reached")
+        site = _plan(Fleet(reached.results.values()), cluster.job, template_env, options, reporter)
+        site.fleet.each(
+            lambda session: session.call(
+                "claims.gpus", indexes=list(site.plan[session.name].gpus), holder=holder, share=options.share
+            )
+        ).require("cannot be benchmarked now")
+        engine = choose(site, options, reporter, stack)
+        unreachable = {name: error.message for name, error in reached.errors.items()}
+        yield Bench(engine, holder, [node.name for node in cluster.active], unreachable, reporter, reporter.warnings)
+
+
+def _plan(fleet: Fleet, job: Job, template_env: dict[str, str], options: Options, reporter: Reporter) -> Site:
+    job = replace(job, master_port=None)  # a live run may hold it, and each trial claims a port of its own
+    try:
+        found = survey(fleet, job, probe=options.probe, template_env=template_env, reporter=reporter)
+    except NotReady as refusal:
+        if not (options.locating and options.probe):
+            raise
+        found = survey(fleet, job, probe=False, template_env=template_env, reporter=reporter)
+        reporter.warn(f"{refusal.message}; the pairs will show where")
+    report_warnings(found.plan, reporter)
+    # `setup` may need the job's files. A workdir that exists is left alone: a run may be using it.
+    if bare := [name for name, facts in found.facts.items() if facts.host.workdir_exists is False]:
+        sync(fleet.only(bare), job, reporter)
+    return Site(fleet, job, found.plan, {name: facts.host.hostname for name, facts in found.facts.items()})
+
+
+def _keep(result: Result, earlier: Result | None, reporter: Reporter) -> Result:
+    compared = compare.compare(result, earlier) if earlier else compare.last_alike(result, store.history())
+    result = store.stamped(replace(result, compared=compared, published=compare.published(result)))
+    try:
+        store.save(result)
+    except OSError as error:
+        reporter.warn(f"the result could not be stored: {error.filename}: {error.strerror}")
+        return replace(result, id="")
+    return result
+
+
+class _Remembering(Reporter):
+    """Warnings belong to the result too: a figure may be read long after they have scrolled away."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.warnings: list[str] = []
+        self._reporter = reporter
+
+    @contextmanager
+    def phase(self, title: str) -> Iterator[None]:
+        with self._reporter.phase(title):
+            yield
+
+    def progress(self, detail: str) -> None:
+        self._reporter.progress(detail)
+
+    def note(self, message: str) -> None:
+        self._reporter.note(message)
+
+    def warn(self, message: str, fix: str = "") -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self._reporter.warn(message, fix)
