@@ -15,6 +15,7 @@ from orchestrator.jobs.expressions import Expression, as_text
 
 PATH_TYPES = ("path", "source", "output")
 _TYPES = ("text", "int", "number", "bool", *PATH_TYPES)
+_TEXT = kinds.Kind(Item.text, {"type": "string"})
 _KEYS = ("type", "help", "default", "required", "choices", "min", "list", "flag", "positional")
 
 
@@ -89,12 +90,12 @@ def declare(name: str, entries: dict[str, Item]) -> Param:
 
     fields = {
         "type": read("type", kinds.one_of(*_TYPES), "text"),
-        "help": read("help", kinds.TEXT, "").strip(),
+        "help": read("help", _TEXT, "").strip(),
         "required": read("required", kinds.BOOLEAN, False),
-        "choices": read("choices", kinds.list_of(kinds.TEXT), ()),
+        "choices": read("choices", kinds.list_of(_TEXT), ()),
         "minimum": read("min", kinds.whole_number(0, 2**31), None),
         "many": read("list", kinds.BOOLEAN, False),
-        "flag": read("flag", kinds.TEXT, ""),
+        "flag": read("flag", _TEXT, ""),
         "positional": read("positional", kinds.BOOLEAN, False),
     }
     if fields["flag"] and not fields["flag"].startswith("--"):

@@ -7,13 +7,14 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.errors import NotReady
+from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
 from orchestrator.jobs import checkpoints, disks
 from orchestrator.jobs.checkpoints import Layout, Listing
 from orchestrator.jobs.disks import Disk, step_of
+from orchestrator.jobs.relay import on_host, relay
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.text import size
@@ -123,7 +124,16 @@ class Resume:
             self.reporter.warn("that checkpoint has no optimizer state, so the optimizer and learning rate start over")
 
     def _copy(self, folders: Folders, transfers: Mapping[str, Mapping[str, list[str]]]) -> None:
-        raise NotReady("the checkpoint is not on every node", _SHARE)
+        outside = {node: on_host(folder, self.job.container) for node, folder in folders.items()}
+        with self.reporter.phase("Copying the checkpoint"):
+            problems = relay(self.fleet, outside, transfers, self.layout.marker, self.reporter)
+        if not problems:
+            lacking = checkpoints.transfers(self.layout, self._list(folders))
+            problems = [NodeError(node, "the job does not see the copied files") for node in lacking]
+        if problems:
+            first = next(iter(folders.values()))
+            fix = f"Copy it to {fold(transfers)} yourself. {_SHARE}"
+            raise NotReady(f"cannot resume: {first} is not whole on every node, and copying it failed", fix, problems)
 
     def _set_aside(self, keep: Folders) -> None:
         into = time.strftime("earlier-%Y%m%d-%H%M%S")

@@ -1,0 +1,34 @@
+import subprocess
+
+import pytest
+
+from orchestrator.files import shipped
+from orchestrator.inventory.load import load
+from orchestrator.jobs.prepare import check
+from tests.jobs.kit import plan_of, scope_of
+
+EXAMPLES = {
+    "mi300x-roce": (2, "megatron sft --model Qwen/Qwen3.5-35B-A3B"),
+    "h100-infiniband": (4, "--gradient_accumulation_steps 4"),
+    "rented-bastion": (2, "--save_on_each_node true"),
+    "workstation": (1, "peft_lora.py"),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_loads_and_renders(name):
+    nodes, expected = EXAMPLES[name]
+    cluster = load(shipped("inventories") / f"{name}.yml")
+    assert len(cluster.active) == nodes
+    assert all(node.host.endswith(".example") or node.connection == "local" for node in cluster.nodes)
+    check(cluster.job)
+    scope = scope_of(cluster.job, plan_of(nodes))
+    assert scope.check() == []
+    command, _ = scope.launch()
+    assert expected in command
+    subprocess.run(["bash", "-n", "-c", command], check=True)
+
+
+def test_megatron_on_two_amd_nodes_takes_ten_lines():
+    lines = (shipped("inventories") / "mi300x-roce.yml").read_text().splitlines()
+    assert len([line for line in lines if not line.startswith("#")]) <= 10
