@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import console, options
+from orchestrator.cli.inventory import print_document
 from orchestrator.errors import InputError, NotReady
 from orchestrator.text import count
 
@@ -67,7 +67,7 @@ def command(
     facts, plan = _discover(cluster, options.access(accept_new, ask_pass), probe=not no_probe)
     text = commented(_portable(cluster), facts, plan)
     if output == "-":
-        sys.stdout.write(text)
+        print_document(text)
         return
     _write(Path(output).expanduser(), text, force)
     gpus = count(sum(len(found.gpus) for found in facts.values()), "GPU")
@@ -111,7 +111,7 @@ def _portable(cluster: Cluster) -> Cluster:
 
 def _discover(cluster: Cluster, access: Access, *, probe: bool) -> tuple[dict[str, Facts], Plan | None]:
     """Nodes that cannot reach each other still get an inventory, which `orch doctor` needs."""
-    from orchestrator.discovery.survey import gather, survey
+    from orchestrator.discovery.survey import gather, report_warnings, survey
     from orchestrator.inventory.model import Job
     from orchestrator.remote.connector import Connector
 
@@ -123,6 +123,7 @@ def _discover(cluster: Cluster, access: Access, *, probe: bool) -> tuple[dict[st
             facts = gather(fleet, Job(), console.reporter)
             console.reporter.warn(error.message, "`orch up` will refuse these nodes; `orch plan` says why.")
             return facts, None
+    report_warnings(found.plan, console.reporter)
     return found.facts, found.plan
 
 

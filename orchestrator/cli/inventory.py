@@ -11,7 +11,7 @@ import typer
 
 from orchestrator.cli import console, options
 from orchestrator.errors import InputError
-from orchestrator.text import count, printable
+from orchestrator.text import count
 
 if TYPE_CHECKING:
     from orchestrator.inventory.model import Cluster
@@ -70,9 +70,7 @@ def command(
     if export:
         from orchestrator.discovery.inventories import for_ansible
 
-        sys.stdout.write(
-            for_ansible(cluster, {} if no_facts else _facts(cluster, options.access(accept_new, ask_pass)))
-        )
+        print_document(for_ansible(cluster, {} if no_facts else _facts(cluster, options.access(accept_new, ask_pass))))
     elif as_json:
         console.show_json(asdict(cluster))
     else:
@@ -93,5 +91,10 @@ def _show(cluster: Cluster) -> None:
 
     spares = f" and {count(len(cluster.spares), 'spare')}" if cluster.spares else ""
     source = " ".join(cluster.source.split())
-    print(console.paint(f"# {count(len(cluster.active), 'node')}{spares}, from {source}", "dim"))
-    print(printable(writing.dump(writing.native(cluster))), end="")
+    title = console.paint(f"# {count(len(cluster.active), 'node')}{spares}, from {source}", "dim")
+    print_document(f"{title}\n{writing.dump(writing.native(cluster))}")
+
+
+def print_document(text: str) -> None:
+    """It is meant for a file, so it is UTF-8 whatever the locale."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))

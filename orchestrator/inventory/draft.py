@@ -11,7 +11,7 @@ from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import located, lookalike, quoted
 from orchestrator.inventory.yamlfile import Item
 
-_ADDRESS = re.compile(r"(?:(?P<user>[^,\[\]]+)@)?(?P<host>(?:\[[^\[\]]*\]|[^:\[\]])+)(?::(?P<port>[^:,]*))?")
+_ADDRESS = re.compile(r"(?:(?P<user>[^,:\[\]]{1,255})@)?(?P<host>(?:\[[^\[\]]*\]|[^:\[\]])+)(?::(?P<port>[^:,]*))?")
 
 
 class Draft:
@@ -41,12 +41,14 @@ class Draft:
 
 def read_address(text: str, where: Item) -> tuple[list[str], Settings]:
     """The names in `[user@]name[:port]`, where the name may be a range, and the user and port if given."""
+    if re.match(r"[^:@]+:[^@]*@", text):
+        raise where.mistake("a password cannot be part of a node's name", "Use a key, or --ask-pass.")
     if fix := lookalike(text):
         raise where.mistake(f"{quoted(text)} cannot be the name of a node", fix)
     match = _ADDRESS.fullmatch(text)
     parts = {key: value for key, value in match.groupdict().items() if value is not None} if match else {"host": text}
     pattern = parts.pop("host")
-    if not match and "@" in pattern:
+    if not match and "@" in pattern:  # before an IPv6 address
         parts["user"], _, pattern = pattern.rpartition("@")
     if pattern.startswith("[") and kinds.is_name(pattern[1:-1]) and ":" in pattern:
         pattern = pattern[1:-1]

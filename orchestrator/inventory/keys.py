@@ -120,7 +120,7 @@ JOB = {
     "command": Key(kinds.COMMAND, "Shell text, or a list of words. With a template, its extra arguments."),
     "template": Key(kinds.PATH, "A job template's name or path."),
     "params": Key(kinds.PARAMETERS, "The template's parameters."),
-    "setup": Key(kinds.TEXT, "Shell text that runs before the command, in the same shell."),
+    "setup": Key(kinds.SHELL_TEXT, "Shell text that runs before the command, in the same shell."),
     **_SHARED,
     "secrets": Key(list_of(kinds.SECRET, words), "Names of variables to take from the controller's environment."),
     "sync": Key(list_of(kinds.PATH), "Paths to copy into workdir, relative to this file; a last / as in rsync."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import itertools
 import re
 import shlex
 import unicodedata
@@ -17,6 +18,7 @@ from orchestrator.inventory.yamlfile import Item
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 _IDENTIFIER_FIX = "Use letters, digits and _, and do not start with a digit."
 _SCALAR = {"type": ["string", "number", "boolean"]}
+_MAX_SHELL_WORDS = 65_536
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms])"
 
@@ -77,6 +79,8 @@ def words(text: str) -> list[str]:
 def shell_words(item: Item, key: str) -> tuple[str, ...]:
     if not isinstance(item.value, str):
         return tuple(word.text(f"each word of {key}") for word in item.sequence(key, "Put the text in quotes."))
+    if len(item.value) > _MAX_SHELL_WORDS:
+        raise item.mistake(f"{key} is longer than {_MAX_SHELL_WORDS:,} characters", "Write it as a list of words.")
     try:
         return tuple(shlex.split(item.value))
     except ValueError as error:
@@ -167,8 +171,18 @@ def _path(item: Item, key: str) -> str:
     return item.text(key)
 
 
+def _shell_text(item: Item, key: str) -> str:
+    """Text copied from a web page has no-break spaces, at which a shell does not part words."""
+    text = item.text(key)
+    if "\u00a0" in text and "\u00a0" in re.sub(r"'[^']*'|\"[^\"]*\"|#.*", "", text):
+        raise item.mistake(f"{key} has a character that only looks like a space", lookalike("\u00a0"))
+    return text
+
+
 def _command(item: Item, key: str) -> str | tuple[str, ...]:
-    return _filled(item, key) if isinstance(item.value, str) else shell_words(item, key)
+    if isinstance(item.value, str):
+        _filled(item, key)
+    return _shell_text(item, key) if isinstance(item.value, str) else shell_words(item, key)
 
 
 def _secret(item: Item, key: str) -> str:
@@ -177,21 +191,30 @@ def _secret(item: Item, key: str) -> str:
     return item.value
 
 
+def _uncut(entries: dict[str, Item], key: str) -> dict[str, Item]:
+    """To YAML, `{A: x,y}` is A and an empty y."""
+    for (name, before), (_, after) in itertools.pairwise(entries.items()):
+        if before.line and before.line == after.line and after.plain and not after.value and before.plain:
+            fix = "Inside { }, put quotes around a value that holds commas, and write an empty one as ''."
+            raise after.mistake(f"a comma cuts {key}.{name} short", fix)
+    return entries
+
+
 def _environment(item: Item, key: str) -> dict[str, str]:
     env = {}
     with Mistakes() as mistakes:
-        for name, value in item.mapping(key, "Write `env: {NAME: value}`.").items():
+        for name, value in _uncut(item.mapping(key, "Write `env: {NAME: value}`."), key).items():
             with mistakes.noted():
                 if not re.fullmatch(_IDENTIFIER, name):
-                    shown, equals, _ = name.partition("=")
-                    fix = "Write `NAME: value`." if equals else lookalike(name) or _IDENTIFIER_FIX
-                    raise value.mistake(f"{quoted(shown + equals)} cannot be the name of a variable", fix)
+                    shown = re.sub(r"(?<=[=:]).+", "…", name)
+                    fix = lookalike(name) or ("Write `NAME: value`." if shown != name else _IDENTIFIER_FIX)
+                    raise value.mistake(f"{quoted(shown)} cannot be the name of a variable", fix)
                 env[name] = value.text(f"{key}.{name}")
     return env
 
 
 def _parameters(item: Item, key: str) -> dict[str, Any]:
-    return {name: value.source() for name, value in item.mapping(key).items() if not value.is_null}
+    return {name: value.source() for name, value in _uncut(item.mapping(key), key).items() if not value.is_null}
 
 
 def _variables(item: Item, key: str) -> dict[str, Any]:
@@ -201,7 +224,7 @@ def _variables(item: Item, key: str) -> dict[str, Any]:
 _WORDS = {"type": ["string", "array"], "items": _SCALAR}
 _TIME = {"type": ["number", "string", "boolean"], "minimum": 0, "pattern": r"^(off|([0-9.]+ ?[dhms]? ?){1,4})$"}
 
-TEXT = Kind(lambda item, key: item.text(key), {"type": "string"})
+SHELL_TEXT = Kind(_shell_text, {"type": "string"})
 PATH = Kind(_path, {"type": "string"})
 HOST = Kind(_host, {"type": "string"})
 HOSTS = Kind(_hosts, {"type": "string"})

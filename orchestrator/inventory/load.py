@@ -15,6 +15,8 @@ from orchestrator.inventory.mistakes import Mistakes
 from orchestrator.inventory.model import Cluster, Node
 from orchestrator.inventory.select import groups_of, limit_to
 
+MAX_VARIABLES = 5_000_000
+
 _DEFAULT_FILES = ("inventory.yml", "inventory.yaml")
 _FILE_ENDINGS = (".yml", ".yaml", ".json", ".ini", ".txt", ".cfg")
 
@@ -34,10 +36,11 @@ def load(
     if job_file:
         files.append(job.file_layer(os.path.expanduser(job_file)))
     resolved = job.resolve(files, job.command_line_layers(settings or (), template, command), folder)
-    nodes = [
-        _node(name, [draft.defaults, resolved.below_nodes, own, resolved.above_nodes], folder)
-        for name, own in draft.nodes.items()
-    ]
+    layers = {
+        name: [draft.defaults, resolved.below_nodes, own, resolved.above_nodes] for name, own in draft.nodes.items()
+    }
+    _check_size(layers.values(), origin)
+    nodes = [_node(name, own, folder) for name, own in layers.items()]
     chosen = limit_to(nodes, limit)
     Mistakes.raise_all(draft.unusable[node.name] for node in chosen if node.name in draft.unusable)
     if all(node.spare for node in chosen):
@@ -67,6 +70,12 @@ def _read(source: str) -> tuple[Draft, str, str]:
     if not draft.nodes:
         raise InputError(f"{source}:1: there are no nodes", "List them, as in `nodes: [gpu1, gpu2]`.")
     return draft, origin, folder
+
+
+def _check_size(nodes: Iterable[list[Settings]], origin: str) -> None:
+    total = sum(len(layer.get(key, ())) for layers in nodes for layer in layers for key in ("env", "vars", "groups"))
+    if total > MAX_VARIABLES:
+        raise InputError(f"{origin}: more than {MAX_VARIABLES:,} variables over all nodes", "Split the inventory.")
 
 
 def _node(name: str, layers: list[Settings], folder: str) -> Node:

@@ -73,6 +73,7 @@ class Mistakes:
 
     def __init__(self) -> None:
         self._found: dict[str, InputError] = {}
+        self._caught = 0
 
     def __enter__(self) -> Mistakes:
         return self
@@ -92,7 +93,8 @@ class Mistakes:
             yield
         except InputError as error:
             self._add(error)
-            if len(self._found) > MAX_REPORTED:
+            self._caught += 1
+            if self._caught > MAX_REPORTED:
                 raise
 
     @classmethod

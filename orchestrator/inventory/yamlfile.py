@@ -17,8 +17,13 @@ MAX_DEPTH = 50
 MAX_VALUES = 500_000  # with every alias written out
 MAX_CHARACTERS = 32 << 20  # likewise
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_SURROGATE_PAIR = re.compile(r"\\\\|\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
+_EXPONENT = re.compile(r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
+_FLOAT = "!!float"  # marks JSON's 1e-5, which YAML 1.1 takes for text
 _RESOLVER: Any = yaml.resolver.Resolver()
 _CONSTRUCTOR = yaml.constructor.SafeConstructor()
 
@@ -76,6 +81,8 @@ class Item(NamedTuple):
             return {key: item.typed() for key, item in self.value.items()}
         if isinstance(self.value, list):
             return [item.typed() for item in self.value]
+        if self.tag == _FLOAT:
+            return float(self.value)
         return _typed(self.value) if self.plain else self.value
 
     def _slip(self) -> str:
@@ -92,14 +99,22 @@ def read(path: str | os.PathLike[str], *, tags: tuple[str, ...] = ()) -> Item:
 
 def parse(text: str, file: str, *, tags: tuple[str, ...] = ()) -> Item:
     """An empty document is a null item. Messages never quote a line, which may hold a password."""
+    is_json = bool(_JSON_START.match(text))
+    if is_json:
+        text = _SURROGATE_PAIR.sub(_one_escape, text)
     try:
-        return _Builder(yaml.parse(text, _LOADER), file, tags).document()
+        return _Builder(yaml.parse(text, _LOADER), file, tags, is_json).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_mistake(error, text, file) from None
     except (yaml.YAMLError, UnicodeError):
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line, code = (text.count("\n", 0, found.start()) + 1, f" (U+{ord(found[0]):04X})") if found else (1, "")
         raise InputError(f"{file}:{line}: a control character{code}", "Delete it.") from None
+
+
+def _one_escape(match: re.Match[str]) -> str:
+    """JSON writes an emoji as two escapes, which YAML refuses."""
+    return f"\\U{ord(bytes.fromhex(match[1] + match[2]).decode('utf-16-be')):08x}" if match[1] else match[0]
 
 
 def _typed(text: str) -> Any:
@@ -122,8 +137,8 @@ class _Anchor(NamedTuple):
 class _Builder:
     """Works on the parser's events, so that a limit stops the reading before memory or the stack is spent."""
 
-    def __init__(self, events: Iterator[Any], file: str, tags: tuple[str, ...]) -> None:
-        self._events, self._file, self._tags = events, file, tags
+    def __init__(self, events: Iterator[Any], file: str, tags: tuple[str, ...], is_json: bool) -> None:
+        self._events, self._file, self._tags, self._is_json = events, file, tags, is_json
         self._anchors: dict[str, _Anchor] = {}
         self._values = self._characters = self._deepest = 0
 
@@ -164,6 +179,8 @@ class _Builder:
         if event.style == '"' and re.search("[\0\ud800-\udfff]", event.value):
             raise self._mistake(event, "a value cannot hold a NUL or half a character", "Use single quotes.")
         plain = bool(standard and not tag.endswith("str")) if tag else not event.style
+        if plain and self._is_json and _EXPONENT.fullmatch(event.value):
+            kept = _FLOAT
         return Item(event.value, self._file, line, plain, kept)
 
     def _children(self, depth: int) -> Iterator[Item]:
@@ -200,7 +217,7 @@ class _Builder:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise self._mistake(event, f"nested more than {MAX_DEPTH} levels deep", "Flatten it.")
+            raise self._mistake(event, _TOO_DEEP, "Flatten it.")
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             what = f"more than {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB, with aliases written out"
             raise self._mistake(event, what, "Use fewer aliases of aliases.")
@@ -217,6 +234,8 @@ _SLIPS = (
     (r"^\s*\w+\s*=", "Write `key: value`, not `key=value`."),
     (r"^[^:]*: +[^\s\"'\[{#][^#]*: ", "Put quotes around a value that holds `: `."),
     (r"^[^:]*: +\"[^\"]*\\", "Use single quotes around a value that holds a backslash."),
+    (r"^\s*```", "Delete the Markdown fence."),
+    (r"^\s*(//|;)", "Start a comment with #."),
     (r"^(?:<{7}|={7}|>{7})", "Resolve the merge conflict."),
 )
 
@@ -228,7 +247,9 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, file: str) -> InputE
     began = min(error.context_mark.line, stumbled) if error.context_mark else stumbled
     unclosed = any(words in (error.context or "") for words in ("quoted", "flow", "simple key"))
     what = f"invalid YAML: {error.problem}"
-    for number in (began, stumbled) if unclosed else (stumbled, max(stumbled - 1, 0)):
+    if "nesting depth" in what:  # libyaml looks ahead, and may meet its own limit before we meet ours
+        return InputError(f"{file}:{stumbled + 1}: {_TOO_DEEP}", "Flatten it.")
+    for number in (began, stumbled) if unclosed else (stumbled, max(stumbled - 1, 0), 0):
         line = re.sub(r"(^|\s)#.*", "", lines[number][:500])
         fix = lookalike(line) or next((fix for slip, fix in _SLIPS if re.search(slip, line)), "")
         if fix:

@@ -11,11 +11,13 @@ from functools import lru_cache, partial
 from orchestrator.errors import InputError
 from orchestrator.inventory import keys
 from orchestrator.inventory.ansible import ssh_args
+from orchestrator.inventory.ansible.syntax import MAX_LINE
 from orchestrator.inventory.ansible.tree import IMPLICIT, Tree, Variables, is_template
 from orchestrator.inventory.draft import Draft
 from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import quoted
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.text import suggestion
 
 CONNECTION_VARIABLES = {  # of two spellings, the later wins, as in Ansible
     "ansible_host": "host",
@@ -112,7 +114,7 @@ def _misspelt(name: str) -> str | None:
 
 def _ssh_arguments(item: Item, name: str, notes: list[str]) -> dict[str, tuple[str, Item]]:
     try:
-        found, remarks = ssh_args.read(item.text(name))
+        found, remarks = ssh_args.read(item.text(name)[:MAX_LINE])
     except ValueError as error:
         raise item.mistake(f"{name}: {str(error).lower()}", "Write it as you would after `ssh`.") from None
     notes += [f"{item.place}: {remark}" for remark in remarks]
@@ -127,7 +129,8 @@ def _translated(item: Item, key: str) -> Item | None:
         return item
     plugin = text.rpartition(".")[2]
     if plugin not in ("ssh", "smart", "paramiko", "paramiko_ssh", "local"):
-        raise item.mistake(f"orch has no connection {quoted(text)}", "Leave these hosts out with --limit.")
+        fix = suggestion(text[:60].lower(), ("ssh", "local")) or "Leave these hosts out with --limit."
+        raise item.mistake(f"orch has no connection {quoted(text)}", fix)
     return item._replace(value="local" if plugin == "local" else "ssh")
 
 

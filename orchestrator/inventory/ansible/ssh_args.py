@@ -6,6 +6,7 @@ import getopt
 import os
 import re
 import shlex
+from functools import lru_cache
 
 _FLAGS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 _SHORT = {"-J": "proxyjump", "-i": "identityfile", "-l": "user", "-p": "port", "-F": "config", "-W": "forward"}
@@ -13,6 +14,7 @@ _KEYS = {"proxyjump": "jump", "identityfile": "key", "user": "user", "port": "po
 _MOVE = "put it in ~/.ssh/config"
 
 
+@lru_cache(maxsize=64)
 def read(text: str) -> tuple[dict[str, str], list[str]]:
     """Node keys, and notes on what matters and cannot be one. Raises ValueError for text that ssh would refuse."""
     options, _ = _parse(shlex.split(text))

@@ -9,7 +9,7 @@ import shlex
 import warnings
 from typing import Any
 
-from orchestrator.inventory import keys, kinds, yamlfile
+from orchestrator.inventory import kinds, yamlfile
 from orchestrator.inventory.ansible.tree import Tree, Variable, Variables, variables_in
 from orchestrator.inventory.mistakes import Mistakes, choose_from, lookalike, quoted
 from orchestrator.inventory.yamlfile import Item
@@ -44,7 +44,7 @@ def _read_group(name: str, item: Item, tree: Tree) -> None:
                 group.children[child] = None
                 _read_group(child, inner, tree)
         else:
-            raise keys.unknown(section, key, GROUP_KEYS, f"group {quoted(name)}")
+            raise section.mistake(f"unknown key {quoted(key)} in group {quoted(name)}", choose_from(key, GROUP_KEYS))
 
 
 def _named(section: Item, key: str) -> dict[str, Item]:

@@ -95,12 +95,12 @@ class Tree:
 
     def _depths(self) -> dict[str, int]:
         depths = dict.fromkeys(self.groups, 1)
-        level = list(self.groups)
+        level = set(self.groups)
         for depth in range(2, yamlfile.MAX_DEPTH + 1):
-            parents = [name for name in level if name != "all"]
-            level = list({child: None for name in parents for child in self.groups[name].children})
+            parents = level - {"all"}
+            level = {child for name in parents for child in self.groups[name].children}
             depths.update(dict.fromkeys(level, depth))
-        looping = level or [name for name, group in self.groups.items() if "all" in group.children]
+        looping = [name for name, group in self.groups.items() if name in level or "all" in group.children]
         if looping:
             what = f"the groups around {quoted(looping[0])} form a loop, or nest {yamlfile.MAX_DEPTH} deep"
             raise self.groups[looping[0]].where.mistake(what, "A group cannot be among its own children.")
@@ -166,4 +166,5 @@ def is_template(text: str) -> bool:
 
 def _is_encrypted(item: Item) -> bool:
     inner = item.value.values() if isinstance(item.value, dict) else item.value if isinstance(item.value, list) else ()
-    return item.tag == "!vault" or any(map(_is_encrypted, inner))
+    as_json = isinstance(item.value, dict) and "__ansible_vault" in item.value
+    return as_json or item.tag == "!vault" or any(map(_is_encrypted, inner))
