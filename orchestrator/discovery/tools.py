@@ -112,8 +112,8 @@ def _devinfo_gids(text: str) -> Iterator[Gid]:
 def nvidia_rows(text: str) -> list[dict[str, str]]:
     """`--query-gpu --format=csv` by its header, without units. A value that the GPU does not have is left out."""
     lines = (line for line in printable(text.replace("\r", "")).splitlines() if "," in line and len(line) < 1 << 16)
-    header, *rows = [*csv.reader(lines, skipinitialspace=True, quoting=csv.QUOTE_NONE)] or [[]]
-    names = [name.partition(" [")[0] for name in header]
+    rows = csv.reader(lines, skipinitialspace=True, quoting=csv.QUOTE_NONE)
+    names = [name.partition(" [")[0] for name in next(rows, [])]
     return [
         {
             name: re.sub(r"(?<=\d) (MiB|W|%|MHz)$", "", value)

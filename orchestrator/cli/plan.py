@@ -1,0 +1,114 @@
+"""`orch plan`, which is also `orch up --dry-run`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli import console, options
+from orchestrator.errors import InputError
+from orchestrator.text import printable, suggestion
+
+if TYPE_CHECKING:
+    from orchestrator.inventory.model import Cluster
+    from orchestrator.jobs.prepare import Launch
+    from orchestrator.plan.model import NodePlan, Plan
+    from orchestrator.remote.connector import Access
+
+TAKES_TRAILING_WORDS = True
+
+
+def command(
+    context: typer.Context,
+    inventory: options.InventoryArgument = None,
+    inventory_option: options.InventoryOption = None,
+    limit: options.Limit = None,
+    job_file: options.JobFile = None,
+    template: options.Template = None,
+    settings: options.Settings = None,
+    no_probe: options.NoProbe = False,
+    export: Annotated[
+        str | None, typer.Option("--export", metavar="NODE", help="Print this node's variables as export lines.")
+    ] = None,
+    as_json: options.Json = False,
+    accept_new: options.AcceptNew = False,
+    ask_pass: options.AskPass = False,
+) -> None:
+    """Prove a network and show each node's variables, each with its reason. Starts no job.
+
+    Examples:
+
+      orch plan
+
+      orch plan -i gpu1,gpu2 -- torchrun train.py
+
+      orch plan --export gpu2 > gpu2.env
+    """
+    from orchestrator.inventory.load import load
+
+    if export is not None and as_json:
+        raise InputError("--export and --json were both given", "Choose one.")
+    cluster = load(
+        options.one_inventory(inventory, inventory_option),
+        limit=limit,
+        job_file=job_file,
+        template=template,
+        settings=settings,
+        command=options.trailing_words(context),
+    )
+    if export is None:
+        show(cluster, options.access(accept_new, ask_pass), probe=not no_probe, as_json=as_json)
+        return
+    names = [node.name for node in cluster.active]
+    if export not in names:
+        fix = suggestion(export, names) or f"Name one of them, such as {names[0]}."
+        raise InputError(f'--export: "{export}" is not one of the job\'s nodes', fix)
+    plan, _ = _make(cluster, options.access(accept_new, ask_pass), probe=not no_probe)
+    _print_exports(plan[export], cluster.job.secrets)
+
+
+def show(cluster: Cluster, access: Access, *, probe: bool, as_json: bool) -> None:
+    plan, launches = _make(cluster, access, probe=probe)
+    commands = {name: launch.command for name, launch in launches.items()}
+    if as_json:
+        data = plan.to_json()
+        for node in data["nodes"]:
+            node["command"] = commands[node["name"]] or None
+        console.show_json(data)
+    else:
+        from orchestrator.cli import plan_view
+
+        print("\n".join(plan_view.lines(cluster, plan, commands)))
+
+
+def _make(cluster: Cluster, access: Access, *, probe: bool) -> tuple[Plan, dict[str, Launch]]:
+    from orchestrator.discovery.survey import report_warnings, survey
+    from orchestrator.jobs import prepare
+    from orchestrator.remote.connector import Connector
+
+    job, reporter = cluster.job, console.reporter
+    template_env = prepare.check(job)
+    for note in cluster.notes:
+        reporter.warn(note)
+    with Connector(access, reporter) as connector:
+        fleet = connector.connect(cluster.active)
+        plan = survey(fleet, job, probe=probe, template_env=template_env, reporter=reporter).plan
+        report_warnings(plan, reporter)
+        launches = prepare.prepare(fleet, job, plan, dry_run=True, reporter=reporter)
+    return replace(plan, nodes=tuple(_with_launch(node, launches[node.name]) for node in plan.nodes)), launches
+
+
+def _with_launch(node: NodePlan, launch: Launch) -> NodePlan:
+    added = {name: value for name, value in launch.env.items() if node.env.get(name) != value}
+    return replace(node, env=node.env | added, reasons=node.reasons | dict.fromkeys(added, "set by the template"))
+
+
+def _print_exports(node: NodePlan, secrets: tuple[str, ...]) -> None:
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in node.env.items()]
+    lines += [f"# {name} is a secret: set it yourself" for name in secrets]
+    text = "\n".join(lines)
+    print(printable(text) if console.is_terminal(sys.stdout) else text)
