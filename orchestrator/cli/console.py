@@ -101,7 +101,7 @@ class StderrReporter(Reporter):
         self.lock = threading.RLock()
         self._detail = ""
         self._phases: list[str] = []
-        self._drawn = False
+        self._drawn = 0
 
     @contextmanager
     def phase(self, title: str) -> Iterator[None]:
@@ -121,8 +121,7 @@ class StderrReporter(Reporter):
         """The terminal is free of the spinner meanwhile."""
         with self.lock:
             if self._drawn:
-                self._drawn = False
-                self._emit(_ERASE_LINE)
+                self._emit(self._eraser())
             yield
 
     def progress(self, detail: str) -> None:
@@ -139,11 +138,15 @@ class StderrReporter(Reporter):
         with self.paused():
             self._emit(painted + "\n")
 
-    def draw(self, line: str) -> None:
-        """Show one passing line at the bottom of the terminal."""
+    def draw(self, lines: str) -> None:
+        """Show passing lines at the bottom of the terminal, in place of the last ones."""
         with self.lock:
-            self._drawn = True
-            self._emit(f"{_ERASE_LINE}\x1b[?7l{line}\x1b[?7h")  # wrapping is off meanwhile, so it stays one line
+            self._emit(f"{self._eraser()}\x1b[?7l{lines}\x1b[?7h")  # with wrapping off, each line stays one row
+            self._drawn = lines.count("\n") + 1
+
+    def _eraser(self) -> str:
+        rows, self._drawn = self._drawn, 0
+        return "\x1b[A".join([_ERASE_LINE] * max(1, rows))
 
     def _animate(self, title: str, ended: threading.Event) -> None:
         terminal, began, frame = is_terminal(sys.stderr), time.monotonic(), 0

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, NodeError
 
 if TYPE_CHECKING:
-    from orchestrator.remote.connector import Access
+    from orchestrator.remote.access import Access
+    from orchestrator.run.contact import Contact
 
 _SSH = "SSH"
 InventoryArgument = Annotated[
@@ -34,6 +35,8 @@ Template = Annotated[str | None, typer.Option("--template", metavar="NAME", help
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a job key: env.A=1, params.model=X.")
 ]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id once it has started, and leave.")]
+Attempt = Annotated[int | None, typer.Option("--attempt", metavar="N", min=1, help="Only this attempt.")]
 NoProbe = Annotated[bool, typer.Option("--no-probe", help="Choose a network without proving it.")]
 Share = Annotated[bool, typer.Option("--share", help="Start even on GPUs that another live run holds.")]
 AcceptNew = Annotated[
@@ -55,7 +58,7 @@ def trailing_words(context: typer.Context) -> list[str]:
 
 def access(accept_new: bool, ask_pass: bool) -> Access:
     from orchestrator.cli import console
-    from orchestrator.remote.connector import Access
+    from orchestrator.remote.access import Access
 
     def ask_secret(prompt: str) -> str:
         with console.reporter.paused():
@@ -73,3 +76,20 @@ def access(accept_new: bool, ask_pass: bool) -> Access:
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         return Access(accept_new, password, ask_secret, ask_trust)
     return Access(accept_new, password)
+
+
+def contact(accept_new: bool, ask_pass: bool) -> Contact:
+    """For commands about a run, which ask for a password only if they must visit its nodes."""
+    from orchestrator.cli import console
+    from orchestrator.run.contact import Contact
+
+    return Contact(lambda: access(accept_new, ask_pass), console.reporter)
+
+
+def warn_of_missing_logs(errors: Sequence[NodeError]) -> None:
+    from orchestrator.cli import console
+    from orchestrator.hosts import fold
+
+    if errors:
+        names = fold(error.node for error in errors)
+        console.reporter.warn(f"{names}: {errors[0].message}; only the output that had already arrived is here")

@@ -35,6 +35,11 @@ def _release(kind: str) -> None:
         held.pop(kind).close()
 
 
+def release_all() -> None:
+    for kind in list(held):
+        _release(kind)
+
+
 def _is_free(number: int) -> bool:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:

@@ -16,12 +16,12 @@ _cached: dict[str, str] = {}
 
 
 def environment() -> dict[str, str]:
-    with _lock:
-        if not _cached:
-            _cached.update(_ask_login_shell() or os.environ)
-            for name in _TRANSIENT:
-                _cached.pop(name, None)
-        return dict(_cached)
+    if not _cached:  # once it is known the lock is left alone, so a forked supervisor cannot find it held
+        with _lock:
+            if not _cached:
+                found = _ask_login_shell() or os.environ
+                _cached.update({name: value for name, value in found.items() if name not in _TRANSIENT})
+    return dict(_cached)
 
 
 def _ask_login_shell() -> dict[str, str]:

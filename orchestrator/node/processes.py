@@ -5,20 +5,38 @@ from __future__ import annotations
 import os
 import select
 import signal
+import threading
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Iterable, Mapping, Sequence
+    from typing import Callable, Iterable, Mapping, NoReturn, Sequence
 
 MARKER = "ORCH_MARKER"  # in the environment of everything that one command or one attempt starts
+_exits: dict[int, int | None] = {}  # what `spawn` started; a supervisor reaps all children, and leaves codes here
+_reaping = threading.RLock()
+
+
+def _forget_children() -> None:
+    global _reaping
+    _reaping = threading.RLock()
+    _exits.clear()
+
+
+os.register_at_fork(after_in_child=_forget_children)
 
 
 def spawn(program: str, argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> int:
     """Start a program in a session of its own, with three descriptors as its stdin, stdout and stderr."""
-    pid = os.fork()
-    if pid:
+    with _reaping:
+        pid = os.fork()
+        if not pid:
+            _become(program, argv, env, stdio)
+        _exits[pid] = None
         return pid
+
+
+def _become(program: str, argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> NoReturn:
     try:
         os.setsid()
         for target, source in enumerate(stdio):
@@ -76,8 +94,41 @@ def capture(
 
 
 def reap(pid: int) -> int | None:
-    done, status = os.waitpid(pid, os.WNOHANG)
-    return exit_code(status) if done else None
+    """The exit code of something that `spawn` started, once; None while it runs."""
+    with _reaping:
+        if _exits[pid] is not None:
+            return _exits.pop(pid)
+        done, status = os.waitpid(pid, os.WNOHANG)
+        if not done:
+            return None
+        del _exits[pid]
+        return exit_code(status)
+
+
+def reap_all() -> bool:
+    """Collect every child that has ended, adopted ones too. Returns whether any child still lives."""
+    with _reaping:
+        try:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return True
+                if pid in _exits:
+                    _exits[pid] = exit_code(status)
+        except ChildProcessError:
+            return False
+
+
+def adopt_orphans(title: str) -> bool:
+    """Become the parent of every descendant that loses its own, and show in `ps -e` as `title`."""
+    try:
+        import ctypes
+    except ImportError:
+        return False
+    set_name, set_child_subreaper = 15, 36
+    prctl = ctypes.CDLL(None).prctl
+    prctl(set_name, title.encode(), 0, 0, 0)
+    return bool(prctl(set_child_subreaper, 1, 0, 0, 0) == 0)
 
 
 def read(pid: int, name: str) -> bytes:
@@ -106,9 +157,27 @@ def start_time(pid: int) -> int | None:
     return int(fields[19]) if fields else None
 
 
-def descendants(roots: Iterable[int], processes: Mapping[int, tuple[int, int]] | None = None) -> list[int]:
+def children(pid: int) -> list[int]:
+    if not os.path.exists("/proc/thread-self/children"):  # a kernel option; with it there is no need to read all
+        return [child for child, (parent, _) in table().items() if parent == pid]
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in read(pid, f"task/{thread}/children").split()]
+
+
+def family(roots: Iterable[int]) -> list[int]:
+    """These processes and their descendants, parents first."""
+    found = list(roots)
+    for pid in found:
+        found.extend(children(pid))
+    return found
+
+
+def descendants(roots: Iterable[int], processes: Mapping[int, tuple[int, int]]) -> list[int]:
     children: dict[int, list[int]] = {}
-    for pid, (parent, _) in (table() if processes is None else processes).items():
+    for pid, (parent, _) in processes.items():
         children.setdefault(parent, []).append(pid)
     found = [child for root in roots for child in children.pop(root, ())]
     for pid in found:

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import options
+
+TAKES_TRAILING_WORDS = True
+
+
+def command(
+    context: typer.Context,
+    inv: options.InventoryArgument = None,
+    inventory: options.InventoryOption = None,
+    limit: options.Limit = None,
+    detach: options.Detach = False,
+    job_file: options.JobFile = None,
+    template: options.Template = None,
+    settings: options.Settings = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and start nothing.")] = False,
+    no_probe: options.NoProbe = False,
+    share: options.Share = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the run's status as JSON; the job's output goes to stderr.")
+    ] = False,
+    accept_new: options.AcceptNew = False,
+    ask_pass: options.AskPass = False,
+) -> None:
+    """Plan, start on every node at once, and follow.
+
+    Words after -- are the command, or a template's extra arguments.
+    Ctrl-C stops the job. A closed terminal or pipe does not.
+
+    \b
+    Examples:
+      orch up inventory.yml
+      orch up -i gpu1,gpu2 -- torchrun train.py
+      orch up -d --template swift-sft --set params.model=/data/qwen
+    """
+    from orchestrator.inventory.load import load
+
+    cluster = load(
+        options.one_inventory(inv, inventory),
+        limit=limit,
+        job_file=job_file,
+        template=template,
+        settings=settings,
+        command=options.trailing_words(context) or None,
+    )
+    if dry_run:
+        from orchestrator.cli import plan
+
+        plan.show(cluster, options.access(accept_new, ask_pass), probe=not no_probe, as_json=as_json)
+        return
+    from orchestrator.cli.attend import attend
+    from orchestrator.run import start
+    from orchestrator.run.launch import Options
+
+    attend(
+        lambda caller: start.up(cluster, Options(not no_probe, share), caller),
+        [node.name for node in cluster.active],
+        options.access(accept_new, ask_pass),
+        detach=detach,
+        as_json=as_json,
+    )

@@ -1,0 +1,140 @@
+"""Brief visits to a run's nodes, by commands that did not start it. A node that is gone never fails the visit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from orchestrator.errors import NodeError, Unreachable
+from orchestrator.events import QUIET, Reporter
+from orchestrator.inventory.model import Node
+from orchestrator.run import states
+from orchestrator.run.records import Attempt, Run
+from orchestrator.run.status import TAIL_BYTES
+
+if TYPE_CHECKING:
+    from orchestrator.remote.access import Access
+    from orchestrator.remote.connector import Connector
+    from orchestrator.remote.fleet import Outcomes
+    from orchestrator.remote.session import Session
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 8.0
+_SECONDS_A_NODE = 0.1
+
+
+class Contact:
+    """Connects, and loads the SSH libraries, only when a node has to be asked."""
+
+    def __init__(self, access: Callable[[], Access] | Access | None = None, reporter: Reporter = QUIET) -> None:
+        self.reporter = reporter
+        self._access = access
+        self._connector: Connector | None = None
+        self._known: dict[tuple[Any, ...], Session | NodeError] = {}
+
+    def __enter__(self) -> Contact:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._connector:
+            self._connector.close()
+
+    @property
+    def connector(self) -> Connector:
+        from orchestrator.remote.connector import Connector
+
+        if not self._connector:
+            self._connector = Connector(self._access() if callable(self._access) else self._access, self.reporter)
+        return self._connector
+
+    def reach(self, nodes: Iterable[Node]) -> dict[str, Session | NodeError]:
+        """A node is tried once; the answer serves the rest of the command."""
+        by_key = {_way_to(node): node for node in nodes}
+        new = {key: node for key, node in by_key.items() if key not in self._known}
+        if new:
+            outcomes = self.connector.try_connect(new.values(), _CONNECT_SECONDS + _SECONDS_A_NODE * len(new))
+            found: dict[str, Session | NodeError] = {**outcomes.results, **outcomes.errors}
+            self._known.update({key: found[node.name] for key, node in new.items()})
+        return {node.name: self._known[key] for key, node in by_key.items()}
+
+    def sessions(self, run: Run, names: Iterable[str]) -> dict[str, Session]:
+        wanted = set(names)
+        reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
+        return {name: session for name, session in reached.items() if not isinstance(session, NodeError)}
+
+    def each(self, run: Run, names: Iterable[str], task: Callable[[Session], T]) -> Outcomes[T]:
+        from orchestrator.remote.fleet import in_parallel
+
+        wanted = dict.fromkeys(names)
+        reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
+
+        def visit(name: str) -> T:
+            session = reached.get(name) or Unreachable(name, "it is not in the inventory")
+            if isinstance(session, NodeError):
+                raise session
+            return task(session)
+
+        return in_parallel({name: partial(visit, name) for name in wanted}, self.reporter)
+
+    def refresh(self, run: Run, *, every_attempt: bool = False) -> dict[str, str]:
+        """Bring the states up to date. Returns the end of the output of the last attempt's nodes that were asked."""
+        tails: dict[str, str] = {}
+        for attempt in run.attempts() if every_attempt else [run.latest]:
+            tails = self._update(attempt, attempt.unsettled(), _peek)[0]
+        return tails
+
+    def pull_logs(self, run: Run, only: Iterable[str] | None = None) -> list[NodeError]:
+        """Mirror all output so far. Returns the nodes whose output may be incomplete."""
+        errors: dict[str, NodeError] = {}
+        wanted = None if only is None else set(only)
+        for attempt in run.attempts():
+            names = [name for name in attempt.unsettled(logs=True) if wanted is None or name in wanted]
+            errors.update(self._update(attempt, names, _pull)[1])
+        return list(errors.values())
+
+    def _update(
+        self, attempt: Attempt, names: list[str], ask: Callable[[Attempt, Session], dict[str, Any]]
+    ) -> tuple[dict[str, str], dict[str, NodeError]]:
+        if not names:
+            return {}, {}
+        from orchestrator.run.mirror import clock_offset
+
+        last = attempt.states()
+
+        def visit(session: Session) -> dict[str, Any]:
+            answer = ask(attempt, session)
+            attempt.save_attachments(session.name, answer)
+            if "offset" not in last[session.name]:
+                answer["state"]["offset"] = clock_offset(session, measured=False)
+            return answer
+
+        outcomes = self.each(attempt.run, names, visit)
+        news = {name: states.unreachable(last[name], error.message) for name, error in outcomes.errors.items()}
+        arming = attempt.run.controller() is not None  # the node may not have been told of the attempt yet
+        for name, answer in outcomes.results.items():
+            if not (answer["state"].get("absent") and (arming or last[name]["state"] in states.FINAL)):
+                news[name] = answer["state"]
+        attempt.save_states(news)
+        return {name: answer.get("tail", "") for name, answer in outcomes.results.items()}, outcomes.errors
+
+
+def _way_to(node: Node) -> tuple[Any, ...]:
+    return node.name, node.host, node.user, node.port, node.connection, node.jump, node.state_dir
+
+
+def _peek(attempt: Attempt, session: Session) -> dict[str, Any]:
+    return dict(session.call("attempts.peek", where=attempt.where(session.name), tail=TAIL_BYTES, attachments=True))
+
+
+def _pull(attempt: Attempt, session: Session) -> dict[str, Any]:
+    from orchestrator.run.mirror import store_output
+
+    def hear(event: dict[str, Any], blob: bytes) -> None:
+        if "position" in event:
+            store_output(attempt, session.name, event, blob)
+
+    where, position = attempt.where(session.name), len(attempt.log(session.name))
+    peek = session.start("attempts.peek", where=where, attachments=True)
+    state = session.call("attempts.watch", on_event=hear, where=where, position=position, follow=False)
+    return {**peek.result(), "state": state}

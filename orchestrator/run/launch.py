@@ -1,0 +1,129 @@
+"""From connected nodes to a started attempt: sync, plan, arm every node, then let all go at one moment."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from orchestrator.discovery.survey import report_warnings, survey
+from orchestrator.events import Reporter
+from orchestrator.inventory.model import Job
+from orchestrator.jobs import prepare
+from orchestrator.plan.model import Plan
+from orchestrator.remote.commands import Environment
+from orchestrator.remote.fleet import Fleet
+from orchestrator.run.mirror import Mirror, clock_offset
+from orchestrator.run.records import Attempt, Run
+
+_LEAD_A_NODE = 0.003  # "go" names a moment this much ahead for each node, so that the last has heard it by then
+_FIRST_WORD = re.compile(r"\s*([\w./+-]+)(?:$|[ \t]*[\n;&|]|[ \t]+(?![ \t(]))")
+_SCRIPT_RUNNER = re.compile(r"torchrun|python[\d.]*")
+
+
+@dataclass(frozen=True)
+class Options:
+    probe: bool = True
+    share: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    fleet: Fleet
+    plan: Plan
+    launches: dict[str, prepare.Launch]
+    offsets: dict[str, float]
+
+
+def get_ready(fleet: Fleet, job: Job, attempt: int, options: Options, reporter: Reporter) -> Prepared:
+    """Everything short of arming. Raises NotReady."""
+    if job.sync:
+        from orchestrator.jobs.sync import sync
+
+        sync(fleet, job, reporter)
+    plan = survey(fleet, job, probe=options.probe, template_env=prepare.check(job), reporter=reporter).plan
+    report_warnings(plan, reporter)
+    launches = prepare.prepare(fleet, job, plan, attempt=attempt, reporter=reporter)
+    skewed = fleet.only(session.name for session in fleet if session.clock_offset)
+    offsets = skewed.each(lambda session: clock_offset(session, measured=True)).require("cannot be reached")
+    return Prepared(fleet, plan, launches, offsets)
+
+
+def record(run: Run, number: int, prepared: Prepared) -> Attempt:
+    names = [node.name for node in prepared.plan.nodes]
+    commands = {name: launch.command for name, launch in prepared.launches.items()}
+    Attempt(run, number).write("plan", {**prepared.plan.to_json(), "commands": commands})
+    arming = {name: {"state": "arming", "offset": prepared.offsets.get(name, 0.0)} for name in names}
+    return run.add_attempt(number, names, arming)
+
+
+def arm(mirror: Mirror, prepared: Prepared, options: Options, since: int) -> None:
+    attempt, plan = mirror.attempt, prepared.plan
+    run, job = attempt.run, attempt.run.cluster.job
+    gang = {
+        "nodes": attempt.names,
+        "secret": os.urandom(32).hex(),
+        "proved": plan.proved,
+        "master_port": plan.master_port,
+        "share": options.share,
+        **{key: getattr(job, key) for key in ("secrets", "peer_timeout", "hang_timeout", "stop_grace")},
+    }
+    manifest = {
+        "run": run.id,
+        "created": run.created,
+        "attempt": attempt.number,
+        "attempt_created": attempt.created,
+        "nodes": attempt.names,
+        "job": asdict(job),
+    }
+    for node in plan.nodes:
+        session, launch = prepared.fleet[node.name], prepared.launches[node.name]
+        identity = {"ORCH_RUN_ID": run.id, "ORCH_NODE": node.name, "ORCH_ATTEMPT": str(attempt.number)}
+        spec = {
+            **gang,
+            **what_must_exist(launch.command),
+            "node": node.name,
+            "rank": node.rank,
+            "address": node.address,
+            "gpus": node.gpus,
+            "command": launch.command,
+            "environment": Environment.of_job(session.node, job, {**node.env, **launch.env, **identity}).to_wire(),
+        }
+        arguments = {"spec": spec, "manifest": {**manifest, "plan": vars(node)}, "since": since}
+        mirror.follow(session.node, session, arguments)
+
+
+def go(mirror: Mirror, plan: Plan) -> None:
+    """Rank 0 hears first, so that it can stop the rest should the controller die half-way."""
+    reports = mirror.states()
+    peers = [(node.address, reports[node.name].get("port", 0)) for node in plan.nodes]
+    lead = _LEAD_A_NODE * len(peers)
+    moment = time.time() + lead
+    for name, state in reports.items():
+        mirror.tell({"do": "go", "peers": peers, "at": moment + state["offset"], "lead": lead}, [name])
+
+
+def what_must_exist(command: str | Sequence[str]) -> dict[str, Any]:
+    """The command's `program`, and its `script`, where those are beyond doubt."""
+    if isinstance(command, str):
+        first = _FIRST_WORD.match(command)
+        if not first or re.search(r"\|\||\n\s*\S", command):  # a longer script may cope without
+            return {}
+        try:
+            plain = shlex.split(re.split(r"[;&|<>#]", command)[0])
+        except ValueError:
+            plain = []
+        command = [first[1], *plain[1:]]
+    script = None
+    if _SCRIPT_RUNNER.fullmatch(os.path.basename(command[0])):
+        for word in command[1:]:
+            if re.fullmatch(r"-\w*[cm].*|--(module|no.python)|.*[$`*?~{\[].*", word):
+                break
+            if word.endswith(".py") and not word.startswith("-"):
+                script = word
+                break
+    return {"program": command[0], "script": script}

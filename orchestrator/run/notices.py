@@ -1,0 +1,115 @@
+"""Warnings about a live attempt that its states and its silence give. Each is said once for each time it arises."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from orchestrator.events import Reporter
+from orchestrator.hosts import fold
+from orchestrator.run import states
+from orchestrator.run.explain import ALONE, ALONE_FIX
+from orchestrator.run.mirror import Mirror
+from orchestrator.run.states import State
+from orchestrator.text import duration
+
+_BLIP = 1.5
+_LONG_SILENCE = 120.0
+_EARLY_EXIT = 10.0
+_SLOW_TO_JOIN = 180.0
+
+
+class Notices:
+    def __init__(self, mirror: Mirror, reporter: Reporter) -> None:
+        self._mirror, self._reporter = mirror, reporter
+        self._job = mirror.attempt.run.cluster.job
+        self._id = mirror.attempt.run.id
+        self._said: dict[str, set[str]] = {}
+        self._silence_began, self._silence_limit = 0.0, 0.0
+
+    def review(self) -> None:
+        reports = self._mirror.states()
+        self._of_contact(reports)
+        self._of_disks(reports)
+        if states.run_state(reports) == "running":
+            self._of_gang(reports)
+            self._of_early_exits(reports)
+            self._of_silence()
+        self._of_training_alone(reports)
+
+    def _new(self, topic: str, names: Iterable[str], *, back: str = "") -> list[str]:
+        """Those of which `topic` has not been said yet. `back` is said of those of which it is true no more."""
+        names, said = list(names), self._said.setdefault(topic, set())
+        if back and (returned := said.difference(names)):
+            said -= returned
+            self._reporter.note(f"{fold(sorted(returned))}: {back}")
+        fresh = [name for name in names if name not in said]
+        said.update(fresh)
+        return fresh
+
+    def _of_contact(self, reports: dict[str, State]) -> None:
+        absent, said = dict(self._mirror.absent), self._said.get("absent", ())
+        away = [name for name in reports if name in absent and time.monotonic() - absent[name].since > _BLIP]
+        if fresh := self._new(
+            "absent", [n for n in away if "unreachable" in reports[n] or n in said], back="reconnected"
+        ):
+            self._reporter.warn(
+                f"{fold(fresh)}: unreachable from here ({absent[fresh[0]].reason})",
+                "That alone stops nothing. orch keeps trying, and no output is lost.",
+            )
+        if fresh := self._new("lost", (name for name, state in reports.items() if state.get("lost"))):
+            self._reporter.warn(f"{fold(fresh)}: its supervisor is gone (killed, or the node rebooted)", self._rule())
+
+    def _of_gang(self, reports: dict[str, State]) -> None:
+        silent = [name for name in states.most_missed(reports) if not reports[name].get("lost")]
+        if silent or not any(state.get("silent") for state in reports.values()):
+            said = self._said.get("silent", ())
+            still = [name for name in said if any(name in state.get("silent", ()) for state in reports.values())]
+            if fresh := self._new("silent", dict.fromkeys(silent + still), back="heard again"):
+                self._reporter.warn(f"{fold(fresh)}: silent; the other nodes do not hear it", self._rule())
+
+    def _rule(self) -> str:
+        if self._job.peer_timeout is None:
+            return f"peer_timeout is off, so the run goes on until `orch down {self._id}`."
+        return f"The run stops if that lasts {duration(self._job.peer_timeout)} with no output (peer_timeout)."
+
+    def _of_disks(self, reports: dict[str, State]) -> None:
+        if fresh := self._new("dropped", (name for name, state in reports.items() if state.get("dropped"))):
+            self._reporter.warn(
+                f"{fold(fresh)}: the log's disk is full or stalled, so output is being lost; the job goes on",
+                "Free some space with `orch clean`, or set `state_dir` to another disk.",
+            )
+        if (error := self._mirror.disk_error) and self._new("mirror", ["here"]):
+            self._reporter.warn(
+                f"cannot write to {self._mirror.attempt.path}: {error.strerror}; the job goes on, unseen",
+                f"The nodes keep the output. Free some space, then run `orch logs -f {self._id}`.",
+            )
+
+    def _of_early_exits(self, reports: dict[str, State]) -> None:
+        def early(state: State) -> bool:
+            started, ended = states.moment(state, "started"), states.moment(state, "ended")
+            return bool(started and ended and time.time() - ended > max(_EARLY_EXIT, (ended - started) / 10))
+
+        if fresh := self._new("early", (n for n, s in reports.items() if s["state"] == "succeeded" and early(s))):
+            self._reporter.warn(
+                f"{fold(fresh)}: exited with 0 long before the other nodes, which still run",
+                f"If they are waiting for it, they will hang; `orch stacks {self._id}` shows where they stand.",
+            )
+
+    def _of_silence(self) -> None:
+        if self._silence_began != self._mirror.last_output:
+            self._silence_began = self._mirror.last_output
+            self._silence_limit = min(_LONG_SILENCE, (self._job.hang_timeout or float("inf")) / 2)
+        quiet = time.monotonic() - self._silence_began
+        if quiet >= self._silence_limit and not self._mirror.absent:
+            self._silence_limit *= 4
+            self._reporter.warn(
+                f"no node has written output for {duration(quiet)}",
+                f"`orch stacks {self._id}` shows where every rank stands.",
+            )
+
+    def _of_training_alone(self, reports: dict[str, State]) -> None:
+        state = states.run_state(reports)
+        overdue = state == "running" and time.time() - self._mirror.attempt.created > _SLOW_TO_JOIN
+        if states.trained_alone(reports) and (overdue or state == "succeeded") and self._new("alone", [state]):
+            self._reporter.warn(ALONE.replace("never formed", "have not yet formed") if overdue else ALONE, ALONE_FIX)

@@ -1,0 +1,32 @@
+"""Where a run's ranks stand now, or stood when `hang_timeout` stopped it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from orchestrator.diagnose.stacks import Group, group
+from orchestrator.errors import NodeError, OrchError
+from orchestrator.run.contact import Contact
+from orchestrator.run.records import Run
+from orchestrator.run.states import FINAL
+
+
+def stacks(run: Run, contact: Contact) -> tuple[list[Group], list[NodeError]]:
+    """The groups, the odd one first, and the nodes that could not be asked."""
+    contact.refresh(run)
+    attempt = run.latest
+    reports = attempt.states()
+    live = [name for name, state in reports.items() if state["state"] not in FINAL]
+    asked = contact.each(run, live, lambda session: session.call("attempts.stacks", where=attempt.where(session.name)))
+    dumps: list[dict[str, Any]] = []
+    for name in reports:
+        saved = (attempt.read(f"nodes/{name}/stacks") or {"dumps": []})["dumps"]
+        dumps += [{**dump, "node": name} for dump in asked.results.get(name) or saved]
+    if not dumps and not live:
+        raise OrchError(f"run {run.id} has ended, and saved no stacks", "With `hang_timeout` set, a hung run does.")
+    if not dumps and not asked.errors:
+        raise OrchError(
+            f"run {run.id} has no Python process that can show its stack",
+            "A job shows stacks unless it runs `python -I` or -S, or sets PYTHONPATH afresh in its command.",
+        )
+    return group(dumps), list(asked.errors.values())
