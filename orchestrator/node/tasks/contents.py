@@ -1,0 +1,112 @@
+"""Replaces a file's contents all at once, so that a reader never sees half of them."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+from contextlib import contextmanager, suppress
+
+from . import attributes
+from .task import Failed, Task
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterable, Iterator
+
+MAX_DIFF = 1 << 17
+
+
+def chunks(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 20), b"")
+
+
+def digest(path: str, algorithm: str = "sha1") -> str:
+    import hashlib
+
+    total = hashlib.new(algorithm)
+    for chunk in chunks(path):
+        total.update(chunk)
+    return total.hexdigest()
+
+
+def note_diff(task: Task, path: str, after: bytes | None) -> None:
+    """`after` is None for contents too large to show."""
+    if not task.wants_diff:
+        return
+    before = next(chunks(path), b"") if os.path.isfile(path) else b""
+    if after is None or any(len(side) > MAX_DIFF or b"\0" in side for side in (before, after)):
+        task.note_diff(path, "", "(binary or large contents)\n")
+    else:
+        task.note_diff(path, before.decode("utf-8", "backslashreplace"), after.decode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def draft(task: Task, folder: str, data: Iterable[bytes]) -> Iterator[str]:
+    """A private file that holds `data`: in `folder` where that can be written. It goes unless it was installed."""
+    home = folder if os.access(folder, os.W_OK) else task.call.state_dir
+    path = os.path.join(home, f".orch-{os.urandom(6).hex()}")
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            for chunk in data:
+                file.write(chunk)
+        yield path
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def install(task: Task, new: str, path: str) -> dict[str, str]:
+    """Put the draft `new` in the place of `path`, keeping what the task does not set of its owner and mode."""
+    folder = os.path.dirname(path) or "."
+    if not os.access(folder, os.W_OK):
+        raise Failed(f"Destination {folder} not writable")
+    _inherit(new, path)
+    noted = len(task.diffs)
+    attributes.enforce(task, new)
+    task.diffs[noted:] = [{**entry, "path": path} for entry in task.diffs[noted:] if os.path.exists(path)]
+    _validate(task, new)
+    result = {"backup_file": _back_up(path)} if task.args.get("backup") and os.path.exists(path) else {}
+    try:
+        os.replace(new, path)
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise Failed(f"{path} is a mount point, and cannot be replaced") from None
+        raise
+    return result
+
+
+def _inherit(new: str, path: str) -> None:
+    if attributes.kind(path) != "file":
+        os.chmod(new, 0o666 & ~attributes.umask())
+        return
+    status = os.stat(path)
+    with suppress(PermissionError):
+        os.chown(new, status.st_uid, status.st_gid)
+    os.chmod(new, stat.S_IMODE(status.st_mode))
+    with suppress(OSError):  # ACLs and SELinux labels
+        for name in os.listxattr(path):
+            os.setxattr(new, name, os.getxattr(path, name))
+
+
+def _validate(task: Task, path: str) -> None:
+    import shlex
+
+    if task.args.get("validate"):
+        done = task.tool([task.expand(word).replace("%s", path) for word in shlex.split(task.args["validate"])])
+        if done["rc"]:
+            raise Failed("failed to validate", exit_status=done["rc"], stdout=done["stdout"], stderr=done["stderr"])
+
+
+def _back_up(path: str) -> str:
+    import shutil
+
+    copy = f"{path}.{os.getpid()}.{time.strftime('%Y-%m-%d@%H:%M:%S')}~"
+    while os.path.lexists(copy):  # one helper makes every backup, so its pid does not tell two apart
+        copy += "~"
+    shutil.copy2(path, copy)
+    with suppress(PermissionError):
+        os.chown(copy, os.stat(path).st_uid, os.stat(path).st_gid)
+    return copy

@@ -1,0 +1,106 @@
+"""Carries out one module once: `debug`, `assert` and `set_fact` here, and the others in one request to the node."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import queue
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from orchestrator.playbook import sources
+from orchestrator.playbook.model import Result
+from orchestrator.playbook.undefined import NotDefined
+from orchestrator.playbook.variables import Scope
+from orchestrator.playbook.vetting import read_template
+from orchestrator.remote.session import Session
+
+_SENT_UNASKED = 1 << 17
+_CHUNK = 4 << 20
+_NODE_MODULES = {"shell": "command", "template": "copy"}
+
+
+def _debug(args: dict[str, Any], scope: Scope) -> Result:
+    if "var" not in args:
+        return {"msg": args.get("msg", "Hello world!")}
+    try:
+        return {args["var"]: scope.evaluate(args["var"])}
+    except NotDefined as error:
+        return {args["var"]: f"<< {error.message} >>"}
+
+
+def _assert(args: dict[str, Any], scope: Scope) -> Result:
+    broken = scope.first_false(args["that"])
+    if broken is None:
+        return {"msg": args.get("success_msg", "All assertions passed")}
+    return {"failed": True, "assertion": broken, "evaluated_to": False, "msg": args.get("fail_msg", "Assertion failed")}
+
+
+ON_CONTROLLER: dict[str, Callable[[dict[str, Any], Scope], Result]] = {
+    "debug": _debug,
+    "assert": _assert,
+    "set_fact": lambda args, scope: {"ansible_facts": args},
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    session: Session
+    env: dict[str, str]
+    check: bool
+    diff: bool
+    on_output: Callable[[bytes], None]
+
+    def run(self, module: str, args: dict[str, Any], scope: Scope, folder: Path) -> Result:
+        if module not in ("copy", "template") or args.get("remote_src"):
+            return self._call(module, args)
+        args = dict(args)
+        if "content" in args:
+            return self._copy(args, _in_memory(args.pop("content")))
+        path = sources.source(folder, module, args["src"])
+        args["name"] = path.name
+        if args.get("mode") == "preserve":
+            args["mode"] = stat.S_IMODE(path.stat().st_mode)
+        if module == "template":
+            own = {} if "ansible_managed" in scope else {"ansible_managed": "Ansible managed"}
+            return self._copy(args, _in_memory(scope.under(own).render_file(read_template(path))))
+        with path.open("rb") as file:
+            return self._copy(args, file)
+
+    def _copy(self, args: dict[str, Any], file: IO[bytes]) -> Result:
+        checksum = hashlib.sha1(usedforsecurity=False)
+        for chunk in iter(lambda: file.read(_CHUNK), b""):
+            checksum.update(chunk)
+        large = file.tell() > _SENT_UNASKED
+        file.seek(0)
+        args = {**args, "checksum": checksum.hexdigest(), "large": large}
+        return self._call("copy", args, stream=file) if large else self._call("copy", args, blob=file.read())
+
+    def _call(self, module: str, args: dict[str, Any], blob: bytes = b"", stream: IO[bytes] | None = None) -> Result:
+        asked: queue.SimpleQueue[None] = queue.SimpleQueue()
+        call = self.session.start(
+            "tasks.task.run",
+            blob=blob,
+            on_event=lambda event, data: asked.put(None) if event == "more" else self.on_output(data),
+            module=_NODE_MODULES.get(module, module),
+            args=args,
+            env=self.env,
+            check=self.check,
+            diff=self.diff,
+        )
+        while stream and not call.done():
+            with suppress(queue.Empty):
+                asked.get(timeout=0.05)
+                chunk = stream.read(_CHUNK)
+                call.send(blob=chunk)
+                stream = stream if chunk else None
+        result: Result = call.result()
+        return {**result, **{f"{key}_lines": result[key].splitlines() for key in ("stdout", "stderr") if key in result}}
+
+
+def _in_memory(text: str) -> IO[bytes]:
+    return io.BytesIO(text.encode(errors="surrogateescape"))
