@@ -119,7 +119,7 @@ def _lines(path: Path) -> Iterator[str]:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             text = io.TextIOWrapper(stream, _encoding(stream.peek(512)[:512]), errors="backslashreplace")
             while line := text.readline(_LONGEST):
-                line = line.rstrip("\n").lstrip("\ufeff\0")
+                line = line.rstrip("\n").lstrip("\ufeff\0").replace("\xa0", " ")
                 yield printable(line) if "\x1b" in line else line
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error

@@ -22,11 +22,11 @@ _STEP = re.compile(
     r"(?<![\w/])(?:global_step/max_steps|global_step|step|iteration|iter)['\"]?[:= ] *['\"\[]?"
     r"(\d{1,12})(?![\d.]\d)(?: *(?:/|of) *(\d{1,12}))?"
 )
-_PACES = (
-    (re.compile(r"train_speed\(s/it\)': '?(\d+\.?\d*)"), lambda value: value),
-    (re.compile(r"train_speed\(iter/s\)': '?(\d+\.?\d*)"), lambda value: 1 / value),
-    (re.compile(r"elapsed time per iteration \(ms\): *(\d+\.?\d*)"), lambda value: value / 1000),
-    (re.compile(r"elapsed time per iteration \(s\): *(\d+\.?\d*)"), lambda value: value),
+_PACES = (  # seconds a step = factor * figure ** power
+    (re.compile(r"train_speed\(s/it\)': '?(\d+\.?\d*)"), 1.0, 1),
+    (re.compile(r"train_speed\(iter/s\)': '?(\d+\.?\d*)"), 1.0, -1),
+    (re.compile(r"elapsed time per iteration \(ms\): *(\d+\.?\d*)"), 0.001, 1),
+    (re.compile(r"elapsed time per iteration \(s\): *(\d+\.?\d*)"), 1.0, 1),
 )
 _REMAINING = re.compile(r"remaining_time': '([\d dhms]{1,40})'")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -68,10 +68,7 @@ class Progress(NamedTuple):
 
 def latest(lines: Iterable[Line]) -> Progress | None:
     """The newest figures in one node's lines: text, or (time, text) so that a speed not printed can be measured."""
-    tracker = Tracker()
-    for _ in tracker.follow(lines):
-        pass
-    return tracker.now
+    return Tracker().read(lines)
 
 
 def series(lines: Iterable[Line], limit: int = 1000) -> list[Progress]:
@@ -121,6 +118,11 @@ class Tracker:
         self.now: Progress | None = None
         self._timed: tuple[int, float] | None = None
         self._measured: float | None = None
+
+    def read(self, lines: Iterable[Line]) -> Progress | None:
+        for _ in self.follow(lines):
+            pass
+        return self.now
 
     def follow(self, lines: Iterable[Line]) -> Iterator[Progress]:
         """Each change, with a loss only if that line had one."""
@@ -197,7 +199,7 @@ def _from_words(text: str) -> Progress | None:
 
 
 def _pace(text: str) -> float | None:
-    for pattern, convert in _PACES:
+    for pattern, factor, power in _PACES:
         if (match := pattern.search(text)) and 0 < float(match[1]) < 1e9:
-            return float(convert(float(match[1])))
+            return factor * float(match[1]) ** power
     return None

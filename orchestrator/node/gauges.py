@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _NVIDIA_FIELDS = "utilization.gpu,memory.used,memory.total,temperature.gpu,power.draw"
 _NVIDIA_SECONDS = 4.0
+_TAIL_CHUNKS, _TAIL_BYTES = 200, 1 << 14
 _KEYS = ("use", "memory_used", "memory_total", "temperature", "power")
 _NOT_TRAFFIC = ("lo", "docker", "veth", "br-", "virbr", "cni", "podman", "cali", "flannel", "bonding_masters")
 _hung: list[Popen[bytes]] = []
@@ -24,9 +25,33 @@ def sample(root: str = "/sys/class") -> dict[str, Any]:
     return {"gpus": _amd_gpus(root) or _nvidia_gpus(), "nics": _nics(root), "rdma": _rdma(root)}
 
 
-def read(call: Call) -> dict[str, Any]:
+def read(call: Call, node: str, seen: list[Any] | None = None) -> dict[str, Any]:
+    """A sample, and the end of what the newest live run has printed since the last reply's `seen`."""
     figures = sample()
-    return {"time": time.time(), **figures}
+    return {"time": time.monotonic(), **figures, **_output(call.state_dir, node, seen)}
+
+
+def _output(state_dir: str, node: str, seen: list[Any] | None) -> dict[str, Any]:
+    from . import logfile, store
+
+    live = []
+    for run in store.names(os.path.join(state_dir, "runs")):
+        for attempt in store.attempts(state_dir, run, node)[-1:]:
+            supervisor = attempt.connect()
+            if supervisor:
+                supervisor.close()
+                live.append((os.stat(attempt.path("manifest.json")).st_mtime, run, attempt))
+    if not live:
+        return {"seen": None, "output": []}
+    _, run, attempt = max(live)
+    log = logfile.LogFile(attempt.folder)
+    end = len(log)
+    first = max(end - _TAIL_CHUNKS, seen[2] if seen and seen[:2] == [run, attempt.number] else 0)
+    ends = [entry[1] for entry in log.entries(first, end - first)]
+    first += sum(1 for offset in ends if offset < ends[-1] - _TAIL_BYTES)
+    chunks = log.read(first, _TAIL_BYTES + logfile.MAX_CHUNK, max(0, end - first))
+    output = [[when, data[-_TAIL_BYTES:].decode(errors="replace")] for when, _, data in chunks]
+    return {"seen": [run, attempt.number, end], "output": output}
 
 
 def _amd_gpus(root: str) -> list[dict[str, Any]]:

@@ -1,0 +1,47 @@
+"""Keeps secrets off a page that will be passed around. Those that orch was told of were never stored at all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+MASK = "***"
+_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|(?:api|access|secret|private)[_-]?key)"
+_SECRET_VARIABLE = re.compile(
+    r"(?i)(?:token|secret|passw(?:or)?d|passphrase|credential|apikey)s?(?:_|$)|(?:^|_)(?:key|pass|pwd|auth|pat)$"
+)
+# A tokenizer's `eos_token` is no secret.
+_ASSIGNED = re.compile(
+    rf"(?i)(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!per_)({_NAME}['\"]?(?:=|: ?))('[^'\n]*'|\"[^\"\n]*\"|[^\s,;'\"]+)"
+)
+_FLAG = re.compile(rf"(?i)(--[\w-]{{0,40}}{_NAME}(?: +|', '))('[^'\n]*'|\"[^\"\n]*\"|[^\s'\"-][^\s'\"]*)")
+_VARIABLE = re.compile(r"\b([A-Z][A-Z0-9_]{0,80})=('[^'\n]*'|\"[^\"\n]*\"|[^\s;'\"]+)")
+_LOGIN = re.compile(r"(://)[^/\s@]+(?=@)")
+_BEARER = re.compile(r"(Bearer )[\w.~+/=-]+")
+_SHAPES = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})")
+_SHORTEST = 6  # a value such as `1` cannot be taken out of everything else
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(name))
+
+
+class Masker:
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        parts = {part.strip() for value in values for part in value.splitlines()}
+        self._values = sorted((part for part in parts if len(part) >= _SHORTEST), key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, MASK)
+        for pattern in (_ASSIGNED, _FLAG, _LOGIN, _BEARER):
+            text = pattern.sub(rf"\1{MASK}", text)
+        text = _VARIABLE.sub(lambda found: f"{found[1]}={MASK}" if looks_secret(found[1]) else found[0], text)
+        return _SHAPES.sub(MASK, text)
+
+
+def values_in(text: str) -> list[str]:
+    """The secrets that a command spells out, so that they can be masked where the job echoes them."""
+    assigned = [value for name, value in _VARIABLE.findall(text) if looks_secret(name)]
+    given = [value for pattern in (_ASSIGNED, _FLAG) for _, value in pattern.findall(text)]
+    return [value.strip("'\"") for value in assigned + given]

@@ -1,0 +1,97 @@
+"""Keeps reading every node, each at its own pace, so that a slow or dead one holds up no other."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.diagnose.progress import Tracker
+from orchestrator.errors import NodeError
+from orchestrator.inventory.model import Node
+from orchestrator.remote.connector import Connector
+from orchestrator.remote.fleet import Outcomes, in_parallel
+from orchestrator.remote.session import Session
+from orchestrator.report.usage import Sample, Usage, usage_of, with_stragglers
+
+_WINDOW = 3
+_FIRST_PAUSE = 0.5
+_PATIENCE = 8.0
+_FIRST_RETRY, _SLOWEST_RETRY = 2.0, 60.0
+
+
+class _Reader:
+    def __init__(self, node: Node, session: Session | None, error: NodeError | None) -> None:
+        self.node = node
+        self.session = session
+        self.usage = Usage(node.name, error.message if error else None)
+        self._window: deque[tuple[Sample, int | None]] = deque(maxlen=_WINDOW)
+        self._seen: list[Any] | None = None
+        self._tracker = Tracker()
+
+    def fill(self) -> None:
+        """Rates take more than one sample."""
+        for number in range(_WINDOW):
+            if self.session and not self.usage.error:
+                time.sleep(_FIRST_PAUSE if number else 0)
+                self.read(self.session)
+
+    def read(self, session: Session) -> None:
+        try:
+            reply = session.call("gauges.read", node=self.node.name, seen=self._seen, timeout=_PATIENCE)
+        except NodeError as error:
+            session.close()  # a read that is stuck in a driver must not be joined by another every few seconds
+            self.fail(error)
+            return
+        if (reply["seen"] or [])[:2] != (self._seen or [])[:2]:
+            self._tracker = Tracker()
+            self._window = deque(((sample, None) for sample, _ in self._window), _WINDOW)
+        self._seen = reply["seen"]
+        self._tracker.read((when, line) for when, text in reply.pop("output") for line in text.split("\n"))
+        progress = self._tracker.now
+        self._window.append((reply, progress.step if progress else None))
+        usage = usage_of(self.node.name, [sample for sample, _ in self._window])
+        run = self._seen[0] if self._seen else None
+        self.usage = replace(usage, run=run, progress=progress, earlier_step=self._window[0][1])
+
+    def fail(self, error: NodeError) -> None:
+        self._window.clear()
+        self.usage = Usage(self.node.name, error.message)
+
+
+class Monitor:
+    def __init__(self, connector: Connector, nodes: Sequence[Node], connected: Outcomes[Session]) -> None:
+        self._connector = connector
+        self._readers = [
+            _Reader(node, connected.results.get(node.name), connected.errors.get(node.name)) for node in nodes
+        ]
+        self._ended = threading.Event()
+
+    def measure(self) -> list[Usage]:
+        """Takes about a second."""
+        in_parallel({reader.node.name: reader.fill for reader in self._readers})
+        return self.snapshot()
+
+    def snapshot(self) -> list[Usage]:
+        return with_stragglers([reader.usage for reader in self._readers])
+
+    def start(self, interval: float) -> None:
+        for reader in self._readers:
+            threading.Thread(target=self._keep_reading, args=(reader, interval), daemon=True).start()
+
+    def stop(self) -> None:
+        self._ended.set()
+
+    def _keep_reading(self, reader: _Reader, interval: float) -> None:
+        retry = _FIRST_RETRY
+        while not self._ended.wait(retry if reader.usage.error else interval):
+            try:
+                if not (reader.session and reader.session.alive):
+                    reader.session = self._connector.open(reader.node)
+                reader.read(reader.session)
+            except NodeError as error:
+                reader.fail(error)
+            retry = min(retry * 2, _SLOWEST_RETRY) if reader.usage.error else _FIRST_RETRY

@@ -1,0 +1,164 @@
+"""The report of a run, from the records on this machine."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from orchestrator import hosts
+from orchestrator.diagnose.progress import Progress
+from orchestrator.diagnose.story import Verdict
+from orchestrator.inventory.model import Job
+from orchestrator.plan.model import Plan
+from orchestrator.report import charts, curves, excerpts
+from orchestrator.report.masking import MASK, Masker, looks_secret, values_in
+from orchestrator.report.page import Callout, Chart, Page, Section, Table, Tone
+from orchestrator.run import explain, states
+from orchestrator.run.records import Attempt, Run
+from orchestrator.run.status import Status, status
+from orchestrator.text import duration
+
+_TONES: dict[str, Tone] = {"succeeded": "good", "failed": "bad", "unknown": "warn"}
+_MOST_ATTEMPTS = 20
+_MOST_VALUES = 4
+
+
+def run_page(run: Run, missing: Sequence[str] = ()) -> Page:
+    """`missing` names the nodes whose output could not be brought up to date."""
+    now, attempts = status(run), run.attempts()[-_MOST_ATTEMPTS:]
+    verdicts = {attempt.number: explain.verdict(attempt) for attempt in attempts}
+    plan = run.latest.plan()
+    masker = Masker(_secrets(run, plan))
+    training = {attempt.number: curves.training(attempt) for attempt in attempts}
+    sections = [
+        curves.training_section(training),
+        _attempts(attempts, verdicts, now),
+        curves.hardware_section(attempts),
+        _plan(plan, run.latest),
+        excerpts.section(attempts, verdicts, masker),
+    ]
+    callouts = [_verdict(verdict) for verdict in [verdicts.get(now.attempt)] if verdict]
+    if missing:
+        callouts.append(Callout("warn", "This report may be incomplete", f"{hosts.fold(missing)} did not answer."))
+    for caution in plan.warnings if plan else ():
+        where = f"{hosts.fold(caution.nodes)}: " if caution.nodes else ""
+        callouts.append(Callout("warn", "Warning at the start", where + caution.message, fix=caution.fix))
+    points = next((points for points in reversed(training.values()) if points), [])
+    figures = list(_figures(now, plan, points))
+    title, command = f"{run.name} {run.id}", _command(run.cluster.job)
+    tone = _TONES.get(now.state, "plain")
+    return Page(title, command, now.state, tone, figures, callouts, [each for each in sections if each], masker)
+
+
+def _command(job: Job) -> str:
+    command = job.command if isinstance(job.command, str) else shlex.join(job.command or ())
+    return f"template {job.template} {command}".strip() if job.template else command
+
+
+def _secrets(run: Run, plan: Plan | None) -> Iterator[str]:
+    job = run.cluster.job
+    yield from (os.environ.get(name, "") for name in job.secrets)
+    yield from values_in(f"{_command(job)}\n{job.setup or ''}")
+    for env in (job.params, *(node.env for node in (*run.cluster.nodes, *(plan.nodes if plan else ())))):
+        yield from (str(value) for name, value in env.items() if looks_secret(name))
+
+
+def _figures(now: Status, plan: Plan | None, points: Sequence[Progress]) -> Iterator[tuple[str, str]]:
+    yield "Started", charts.moment(now.created)[:16]
+    if now.ended or now.live:
+        yield "Took" if now.ended else "So far", duration(max(0.0, (now.ended or time.time()) - now.created))
+    yield "Nodes", str(len(now.nodes))
+    if gpus := sum(len(node.gpus) for node in plan.nodes) if plan else 0:
+        yield "GPUs", str(gpus)
+    yield "Attempts", str(now.attempt)
+    if points and (last := points[-1]).step is not None:
+        yield "Step", f"{last.step} of {last.total}" if last.total else str(last.step)
+    if losses := [point.loss for point in points if point.loss is not None]:
+        yield "Loss", f"{losses[-1]:.4g}"
+
+
+def _culprit(verdict: Verdict) -> str:
+    if verdict.everywhere:
+        return "every node"
+    return verdict.node if verdict.rank is None else f"{verdict.node}, rank {verdict.rank}"
+
+
+def _verdict(verdict: Verdict) -> Callout:
+    victims = f"As a result, {hosts.fold(verdict.victims)} stopped too." if verdict.victims else ""
+    return Callout("bad", f"{_culprit(verdict)}: {verdict.cause}", victims, verdict.evidence, verdict.fix)
+
+
+def _attempts(attempts: Sequence[Attempt], verdicts: Mapping[int, Verdict | None], now: Status) -> Section | None:
+    if not attempts:
+        return None
+    lives: dict[str, list[charts.Span]] = {}
+    rows = []
+    for attempt, following in zip(attempts, [*attempts[1:], None], strict=True):
+        verdict = verdicts[attempt.number]
+        spans = _spans(attempt, verdict, following.created if following else now.ended or time.time())
+        for span in spans:
+            lives.setdefault(span.row, []).append(span)
+        took = duration(max(0.0, max(span.end for span in spans) - attempt.created))
+        why = f"{_culprit(verdict)}: {verdict.cause}" if verdict else ""
+        state, began = states.run_state(attempt.states()), charts.moment(attempt.created)[:19]
+        rows.append([str(attempt.number), began, took, hosts.fold(attempt.names), state, why])
+    chart = Chart("Timeline", charts.timeline(_folded(lives)), wide=True)
+    return Section("Attempts", "", [chart], [Table(["Attempt", "Began", "Took", "Nodes", "State", "Cause"], rows)])
+
+
+def _spans(attempt: Attempt, verdict: Verdict | None, at_the_latest: float) -> list[charts.Span]:
+    spans = []
+    for name, report in attempt.states().items():
+        start = states.moment(report, "started") or attempt.created
+        state = report["state"]
+        if verdict and verdict.node == name and verdict.kind == "node-lost":
+            state = "lost"
+        elif verdict and state in ("failed", "stopped"):  # which of the two a victim is, is a race
+            state = "stopped" if name in verdict.victims else "failed" if name == verdict.node else state
+        end = states.moment(report, "ended") or at_the_latest
+        spans.append(charts.Span(name, start, end, state, f"attempt {attempt.number}"))
+    return spans
+
+
+def _folded(lives: Mapping[str, Sequence[charts.Span]]) -> list[charts.Span]:
+    """Nodes that fared alike share a row."""
+    alike: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for name, spans in lives.items():
+        alike.setdefault(tuple((span.text, span.state) for span in spans), []).append(name)
+    folded = []
+    for names in alike.values():
+        for same in zip(*(lives[name] for name in names), strict=True):
+            start, end = min(span.start for span in same), max(span.end for span in same)
+            folded.append(same[0]._replace(row=hosts.fold(names), start=start, end=end))
+    return folded
+
+
+def _plan(plan: Plan | None, attempt: Attempt) -> Section | None:
+    if not plan:
+        return None
+    rows = []
+    for variable in dict.fromkeys(name for node in plan.nodes for name in (*node.env, *node.reasons)):
+        if variable.startswith("PET_") and all(n.env.get(variable) == n.env.get(variable[4:]) for n in plan.nodes):
+            continue
+        rows += _variable_rows(plan, variable)
+    network = f" Network {plan.network}, {'proved' if plan.proved else 'not proved'}." if plan.network else ""
+    rejected = [[name, why] for name, why in plan.rejected.items()]
+    tables = [Table(["Variable", "Nodes", "Value", "Why"], rows, code=[0, 2])]
+    tables += [Table(["Network not chosen", "Why"], rejected, code=[0])] if rejected else []
+    return Section("Plan", f"What attempt {attempt.number} was given.{network}", tables=tables)
+
+
+def _variable_rows(plan: Plan, variable: str) -> list[list[str]]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for node in plan.nodes:
+        if variable in node.env or variable in node.reasons:
+            value = MASK if looks_secret(variable) else node.env.get(variable, "(unset)")
+            alike.setdefault((value, node.reasons.get(variable, "")), []).append(node.name)
+    if variable == "NODE_RANK" and len(alike) > _MOST_VALUES:
+        return [[variable, "all", f"0 to {len(plan.nodes) - 1}", next(iter(alike))[1]]]
+    return [
+        ["" if number else variable, "all" if len(names) == len(plan.nodes) else hosts.fold(names), value, reason]
+        for number, ((value, reason), names) in enumerate(alike.items())
+    ]

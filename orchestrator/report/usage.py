@@ -1,0 +1,129 @@
+"""How busy each node is, from its last few samples, and which node holds the others up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean, median, median_high
+from typing import Any
+
+from orchestrator.diagnose.progress import Progress
+
+Sample = Mapping[str, Any]  # node.gauges.sample(), with a `time`
+
+_HOLDS_A_MODEL_MIB = 1024
+_BUSY, _HOT, _HOTTER_BY = 50, 85, 15
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    use_percent: int | None
+    memory_used_mib: int | None
+    memory_total_mib: int | None
+    celsius: int | None
+    watts: int | None
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes a second."""
+
+    received: int
+    sent: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    error: str | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    nics: dict[str, Traffic] = field(default_factory=dict)
+    rdma: dict[str, Traffic] = field(default_factory=dict)
+    run: str | None = None
+    progress: Progress | None = None
+    earlier_step: int | None = None  # at the oldest of the samples
+    straggler: str | None = None  # why it is one
+
+    def to_json(self) -> dict[str, Any]:
+        told = {key: value for key, value in asdict(self).items() if key != "earlier_step"}
+        return {**told, "progress": self.progress.to_json() if self.progress else None}
+
+
+def usage_of(name: str, samples: Sequence[Sample]) -> Usage:
+    """Use is averaged, since a GPU's flickers within each step."""
+    oldest, newest = samples[0], samples[-1]
+    gpus = []
+    for index, gpu in enumerate(newest["gpus"]):
+        uses = [each["gpus"][index]["use"] for each in samples if len(each["gpus"]) == len(newest["gpus"])]
+        use = None if gpu["use"] is None else round(fmean(each for each in uses if each is not None))
+        gpus.append(Gpu(index, use, gpu["memory_used"], gpu["memory_total"], gpu["temperature"], gpu["power"]))
+    return Usage(name, None, gpus, traffic(oldest, newest, "nics"), traffic(oldest, newest, "rdma"))
+
+
+def traffic(before: Sample, after: Sample, kind: str) -> dict[str, Traffic]:
+    """A counter that was reset meanwhile tells nothing."""
+    seconds = after["time"] - before["time"]
+    rates = {}
+    for device, (received, sent) in after[kind].items():
+        earlier = before[kind].get(device)
+        if earlier and seconds > 0 and received >= earlier[0] and sent >= earlier[1]:
+            rates[device] = Traffic(round((received - earlier[0]) / seconds), round((sent - earlier[1]) / seconds))
+    return rates
+
+
+def total(rates: Mapping[str, Traffic]) -> Traffic | None:
+    if not rates:
+        return None
+    return Traffic(sum(rate.received for rate in rates.values()), sum(rate.sent for rate in rates.values()))
+
+
+def progress_of(nodes: Sequence[Usage]) -> dict[str, Progress | None]:
+    """For each live run, the figures of the node that tells most. Often only one prints any."""
+    runs: dict[str, Progress | None] = {}
+    for run in dict.fromkeys(node.run for node in nodes if node.run):
+        told = [node.progress for node in nodes if node.run == run and node.progress]
+        runs[run] = max(told, key=lambda each: (each.loss is not None, each.step or 0), default=None)
+    return runs
+
+
+def with_stragglers(nodes: Sequence[Usage]) -> list[Usage]:
+    """Nodes are compared with those of the same run. What ails many of them singles out none."""
+    reasons: dict[str, str] = {}
+    for run in {node.run for node in nodes}:
+        gang = [node for node in nodes if node.run == run and not node.error]
+        for sign in (_hot, _idle, _behind):
+            found = sign(gang)
+            if len(gang) > 1 and len(found) <= max(1, len(gang) // 4):
+                reasons |= found
+    return [replace(node, straggler=reasons.get(node.name)) for node in nodes]
+
+
+def _working(gang: Sequence[Usage]) -> list[tuple[str, Gpu]]:
+    return [(node.name, gpu) for node in gang for gpu in node.gpus if (gpu.memory_used_mib or 0) > _HOLDS_A_MODEL_MIB]
+
+
+def _idle(gang: Sequence[Usage]) -> dict[str, str]:
+    """Ranks that wait in a collective spin at full use, so the one that they wait for is the one that looks idle."""
+    uses = sorted((gpu.use_percent, name, gpu.index) for name, gpu in _working(gang) if gpu.use_percent is not None)
+    usual = median_high(use for use, _, _ in uses) if uses else 0
+    idle = [each for each in reversed(uses) if usual >= _BUSY and each[0] < usual * 0.6]
+    return {name: f"GPU {index} is {use}% busy, the others {usual}%" for use, name, index in idle}
+
+
+def _hot(gang: Sequence[Usage]) -> dict[str, str]:
+    readings = sorted((gpu.celsius, name, gpu.index) for name, gpu in _working(gang) if gpu.celsius is not None)
+    usual = round(median(celsius for celsius, _, _ in readings)) if readings else 0
+    hot = [each for each in readings if each[0] >= max(_HOT, usual + _HOTTER_BY)]
+    return {name: f"GPU {index} is at {celsius}°C, the others at {usual}°C" for celsius, name, index in hot}
+
+
+def _behind(gang: Sequence[Usage]) -> dict[str, str]:
+    """Nodes are not read at one instant, so a node is held against where the others were a moment ago."""
+    earlier = [node.earlier_step for node in gang if node.earlier_step is not None]
+    steps = {node.name: node.progress.step for node in gang if node.progress and node.progress.step is not None}
+    if len(earlier) < 2:
+        return {}
+    usual = median_high(steps.values())
+    behind = {name: step for name, step in steps.items() if step + 1 < median_high(earlier)}
+    return {name: f"at step {step}, the others at {usual}" for name, step in behind.items()}
