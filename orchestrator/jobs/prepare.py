@@ -40,4 +40,4 @@ def prepare(
     from orchestrator.jobs.templated import Preparation
 
     preparation = Preparation(fleet.only(node.name for node in plan.nodes), job, plan, attempt, dry_run, reporter)
-    return {name: Launch(command, env) for name, (command, env) in preparation.launches().items()}
+    return {name: Launch(command) for name, command in preparation.commands().items()}

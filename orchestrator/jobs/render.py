@@ -30,6 +30,13 @@ def plan_values(plan: Plan, node: NodePlan, attempt: int) -> dict[str, Any]:
     return {**shown, "attempt": attempt, "checkpoint": None}
 
 
+def _write(target: str, text: str) -> str:
+    end = "END"
+    while end in text:
+        end += "_"
+    return "\n".join([f"cat >{target} <<'{end}' || exit", text.removesuffix("\n"), end])
+
+
 class Scope:
     """The names that a template may use, each worked out when it is first needed."""
 
@@ -81,17 +88,12 @@ class Scope:
                         warnings.append(Advice(message, self._text(check.fix)))
         return warnings
 
-    def launch(self) -> tuple[str, dict[str, str]]:
-        """Shell text, and the variables that carry the template's files to it."""
-        command = self._text(self._template.command)
-        files = {name: self._text(file) for name, file in self._template.files.items()}
-        if not files:
-            return command, {}
-        variables = {f"ORCH_FILE_{number}": text for number, text in enumerate(files.values(), 1)}
-        lines = ["orch_files=$(mktemp -d) || exit", f"trap 'rm -rf {_FOLDER}' EXIT"]
-        for variable, name in zip(variables, files, strict=True):
-            lines.append(f'printf %s "${variable}" >{self._file(name)} || exit')
-        return "\n".join([*lines, f"unset {' '.join(variables)}", command]), variables
+    def command(self) -> str:
+        """Shell text. It writes the template's files itself, so they exist wherever it runs and go when it ends."""
+        lines = [_write(self._file(name), self._text(file)) for name, file in self._template.files.items()]
+        if lines:
+            lines[:0] = ["orch_files=$(mktemp -d) || exit", f"trap 'rm -rf {_FOLDER}' EXIT"]
+        return "\n".join([*lines, self._text(self._template.command)])
 
     def _work_out(self, name: str) -> Any:
         if name in PLAN_NAMES:

@@ -36,7 +36,7 @@ class Preparation:
     dry_run: bool
     reporter: Reporter
 
-    def launches(self) -> dict[str, tuple[str, dict[str, str]]]:
+    def commands(self) -> dict[str, str]:
         asked = request.read(self.job)
         known = {node.name: plan_values(self.plan, node, self.attempt) for node in self.plan.nodes}
         scopes = {name: Scope(asked, values) for name, values in known.items()}
@@ -51,7 +51,7 @@ class Preparation:
         if seen and asked.template.checkpoints:
             for name, folder in self._checkpoint(asked.template, scopes, seen).items():
                 known[name]["checkpoint"] = folder
-        return {name: Scope(asked, values).launch() for name, values in known.items()}
+        return {name: Scope(asked, values).command() for name, values in known.items()}
 
     def _look(self, wanted: Mapping[str, list[paths.Mention]], has_checkpoints: bool) -> dict[str, Disk]:
         def look(session: Session) -> Disk:

@@ -88,8 +88,7 @@ class Stage:
         plan = plan or plan_of()
         scope = scope_of(job, plan, checkpoint)
         scope.check()
-        command, env = scope.launch()
-        return self.start(command, {**plan.nodes[0].env, **env})
+        return self.start(scope.command(), plan.nodes[0].env)
 
 
 @dataclass
@@ -135,4 +134,4 @@ class Disks:
         """What each node's launcher would get."""
         plan = plan_of(len(self.fleet), gpus=1)
         launches = prepare.prepare(self.fleet, job, plan, attempt=attempt, dry_run=dry_run, reporter=self.heard)
-        return [self.stage.start(each.command, {**plan[name].env, **each.env}) for name, each in launches.items()]
+        return [self.stage.start(each.command, plan[name].env) for name, each in launches.items()]

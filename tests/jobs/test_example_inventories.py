@@ -24,7 +24,7 @@ def test_each_example_loads_and_renders(name):
     check(cluster.job)
     scope = scope_of(cluster.job, plan_of(nodes))
     assert scope.check() == []
-    command, _ = scope.launch()
+    command = scope.command()
     assert expected in command
     subprocess.run(["bash", "-n", "-c", command], check=True)
 

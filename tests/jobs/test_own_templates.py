@@ -25,7 +25,7 @@ def test_a_users_template_is_found_by_name_or_path(tmp_path, stage, name):
     write(tmp_path, "mine", MINE)
     job = job_of(name, "x", base_dir=tmp_path, size="3")
     seen = stage.run(job)
-    assert (seen["--size"], seen.files) == (["6", "x"], {"note.txt": "3 of 16"})
+    assert (seen["--size"], seen.files) == (["6", "x"], {"note.txt": "3 of 16\n"})
     assert check(job) == {"SIZE": "3", "KEPT": "010"}
 
 
@@ -70,8 +70,14 @@ def test_a_broken_template_is_explained(tmp_path, text, said):
     job = job_of("mine", base_dir=tmp_path)
     with pytest.raises(InputError) as caught:
         check(job)
-        scope_of(job).launch()
+        scope_of(job).command()
     assert said in f"{caught.value.message}\n{caught.value.fix}"
+
+
+def test_text_in_a_file_stays_text(tmp_path, stage):
+    write(tmp_path, "mine", "params: {text: }\nfiles: {a: '{{ text }}'}\ncommand: torchrun {{ file('a') }}")
+    text = "one\nEND\n$(two) `three` \\\n"
+    assert stage.run(job_of("mine", base_dir=tmp_path, text=text)).files == {"a": text}
 
 
 def test_extra_arguments_are_never_dropped(tmp_path):

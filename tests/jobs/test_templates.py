@@ -45,7 +45,7 @@ def test_defaults_fit_any_cluster_and_carry_no_wrong_advice(name, nodes, gpus):
     job = job_of(name, **NEEDS[name])
     scope = scope_of(job, plan_of(nodes, gpus))
     assert scope.check() == []
-    command, _ = scope.launch()
+    command = scope.command()
     subprocess.run(["bash", "-n", "-c", command], check=True)
     assert "--no_save_" not in command
     wrong = ("ROCBLAS_LAYER", "HIP_LAUNCH_BLOCKING", "HSA_FORCE_FINE_GRAIN_PCIE", "NCCL_IB", "VISIBLE_DEVICES")
