@@ -27,10 +27,12 @@ def run(call: Call, command: str | list[str], environment: dict[str, Any], limit
     process.finish_input(call.blob)
     streams = {process.stdout: "stdout", process.stderr: "stderr"}
     deadline = time.monotonic() + (float("inf") if limit is None else limit)
-    code = None
+    code, pause = None, 0.001
     try:
         while code is None and not call.cancelled.is_set() and time.monotonic() < deadline:
-            _relay(call, streams, 0.1 if streams else 0.002)
+            _relay(call, streams, 0.1 if streams else pause)
+            if not streams:  # it is about to exit, unless it only redirected its output
+                pause = min(2 * pause, 0.1)
             code = processes.reap(process.pid)
         if code is None:
             process.terminate(_GRACE)

@@ -40,17 +40,30 @@ def install(target: str) -> None:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "w", encoding="utf-8") as file:
                 file.write(text)
-        os.rename(draft, target)
+        try:
+            os.rename(draft, target)
+        except OSError:  # a node that shares this home was quicker, or a cleaner of /tmp took some of the files
+            for name in sources:
+                path = os.path.join(target, "orch_node", name)
+                if not os.path.exists(path):
+                    os.renames(os.path.join(draft, "orch_node", name), path)
     except OSError as error:
+        sys.exit(f"cannot write to its state_dir, {os.path.dirname(os.path.dirname(target))}: {error.strerror}")
+    finally:
         shutil.rmtree(draft, ignore_errors=True)
-        if not os.path.isdir(target):  # otherwise a node that shares this home was quicker
-            sys.exit(f"cannot write to {os.path.dirname(target)}: {error.strerror}; free some space or set state_dir")
 
 
-def main(digest: str, wanted_state_dir: "str | None") -> None:
+def modules(target: str) -> int:
+    try:
+        return sum(name.endswith(".py") for name in os.listdir(os.path.join(target, "orch_node")))
+    except OSError:
+        return 0
+
+
+def main(digest: str, module_count: int, wanted_state_dir: "str | None") -> None:
     state_dir = choose_state_dir(wanted_state_dir)
     target = os.path.join(state_dir, "helper", digest)
-    if not os.path.isdir(target):
+    if modules(target) < module_count:
         install(target)
     sys.path.insert(0, target)
     helper = __import__("orch_node.helper").helper

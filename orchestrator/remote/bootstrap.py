@@ -35,10 +35,14 @@ class NoHelper(Failure):
 
 
 @cache
-def _sources() -> bytes:
+def _texts() -> dict[str, str]:
     root = Path(stage.__file__).parent
-    texts = {str(path.relative_to(root)): path.read_text("utf-8") for path in sorted(root.rglob("*.py"))}
-    return json.dumps(texts).encode()
+    return {str(path.relative_to(root)): path.read_text("utf-8") for path in sorted(root.rglob("*.py"))}
+
+
+@cache
+def _sources() -> bytes:
+    return json.dumps(_texts()).encode()
 
 
 @cache
@@ -50,7 +54,8 @@ def _bundle() -> bytes:
 @cache
 def _first_stage(state_dir: str | None) -> bytes:
     digest = hashlib.sha256(_sources()).hexdigest()[:20]
-    return Path(stage.__file__).read_bytes() + f"\nmain({digest!r}, {state_dir!r})\n".encode()
+    modules = sum("/" not in name for name in _texts())
+    return f"{_texts()['stage.py']}\nmain({digest!r}, {modules}, {state_dir!r})\n".encode()
 
 
 def starter(node: Node) -> str:

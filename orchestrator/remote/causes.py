@@ -21,7 +21,8 @@ def of_network(words: str, port: int) -> Failure | None:
         return Failure("the host name was not found", "Check its spelling, or give its address as `host:`.")
     if "connection refused" in words:
         return Failure(f"the connection to port {port} was refused", "Start sshd there, or set `port:`.")
-    if "no route to host" in words or "unreachable" in words or "host is down" in words:
+    # A jump host's sshd says only "open failed" when it has no route at all.
+    if any(sign in words for sign in ("no route to host", "unreachable", "host is down", "failed: open failed")):
         return Failure("there is no route to it", "Check that it is up, and whether it needs a VPN or `jump:`.")
     if "timed out" in words:
         return no_answer(port)

@@ -49,6 +49,7 @@ class Completed:
     code: int | None  # None: stopped by the time-out or a cancel
     stdout: str
     stderr: str
+    truncated: bool = False
 
 
 class Running:
@@ -63,7 +64,9 @@ class Running:
         timeout: float | None = None,
         stdin: bytes = b"",
         on_output: Callable[[str, bytes], None] | None = None,
+        keep: bool = True,
     ) -> None:
+        self._keep, self._truncated = keep, False
         self._kept = {"stdout": bytearray(), "stderr": bytearray()}
         self._on_output = on_output
         self._call: Call = session.start(
@@ -77,7 +80,8 @@ class Running:
 
     def _hear(self, stream: str, data: bytes) -> None:
         kept = self._kept[stream]
-        kept += data
+        kept += data if self._keep else b""
+        self._truncated |= len(kept) > _MAX_KEPT
         del kept[:-_MAX_KEPT]
         if self._on_output:
             self._on_output(stream, data)
@@ -87,5 +91,9 @@ class Running:
 
     def wait(self) -> Completed:
         """The exit code and the last 16 MiB of each stream."""
-        code = self._call.result()
-        return Completed(code, decode(bytes(self._kept["stdout"])), decode(bytes(self._kept["stderr"])))
+        return self.output(self._call.result())
+
+    def output(self, code: int | None = None) -> Completed:
+        """What it has written so far."""
+        stdout, stderr = (decode(bytes(kept)) for kept in self._kept.values())
+        return Completed(code, stdout, stderr, self._truncated)

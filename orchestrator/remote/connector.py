@@ -119,12 +119,15 @@ class Connector:
             session = greet(local)
             local.stop_on_close = False  # the helper has commands to stop before it ends
             return session
+        from orchestrator.remote.streams import by_tcp
         from orchestrator.remote.target import resolve
 
         target = resolve(self._ssh_config(), node)
         if node.connection == "openssh":
             return self._system_ssh().run(node, target, command, attempt, greet)
-        pipe = self._paramiko().start(target, command, attempt)
+        # The node's sshd starts up while we import Paramiko.
+        connected = None if target.jump or target.proxy_command else by_tcp(target, attempt)
+        pipe = self._paramiko().start(target, command, attempt, connected)
         _wait_for_shell(attempt)
         return greet(pipe)
 

@@ -50,8 +50,8 @@ class Ssh:
         self._lock = threading.Lock()
         self._proxies = Gate()
 
-    def start(self, target: Target, command: str, attempt: Attempt) -> Pipe:
-        transport = self._connect(target, attempt)
+    def start(self, target: Target, command: str, attempt: Attempt, connected: Pipe | None = None) -> Pipe:
+        transport = self._log_in(target, Stream(connected), attempt) if connected else self._connect(target, attempt)
         try:
             channel = transport.open_session()
             channel.exec_command(command)
@@ -81,7 +81,7 @@ class Ssh:
         transport = Transport(stream, policy.entries)
         attempt.own(transport.close)
         silent = "its ProxyCommand connects to nothing" if target.proxy_command else f"port {target.port} is open"
-        seconds = target.connect_timeout or 2 * CONNECT_SECONDS
+        seconds = max(target.connect_timeout or 0, 2 * CONNECT_SECONDS)  # it may be this machine that is busy
         attempt.step(seconds, f"timed out: {silent}, and no SSH server answers", "Check its load, and `port:`.")
         arguments = {
             "sock": stream,

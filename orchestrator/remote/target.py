@@ -16,7 +16,7 @@ from orchestrator.remote.access import Failure
 from orchestrator.remote.ssh_config import Config, Settings, expand
 
 _HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<literal>[^]]+)\]|(?P<host>[^:@]+))(?::(?P<port>\d+))?/?")
-_SHELL_SAFE = re.compile(r"(?!-)[\w.:%@+=/-]+")
+_SHELL_SAFE = re.compile(r"(?!-)[\w.:%@+=/\\#-]+\$?")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MAX_HOPS = 16
 
@@ -75,7 +75,7 @@ def _tokens(alias: str, settings: Settings) -> dict[str, str]:
 
 
 def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key: str | None, depth: int) -> Target:
-    for word in (alias, str(given.get("user") or "-").replace("\\", "").lstrip("-") or "user"):
+    for word in (alias, str(given.get("user") or "user")):
         if not _SHELL_SAFE.fullmatch(word):  # it may reach a shell, through ProxyCommand or Match exec
             raise Failure(f'"{word}" cannot be the name of a host or a user', "Correct it in the inventory.")
     command_line = {keyword: [str(value)] for keyword, value in given.items() if value}

@@ -1,0 +1,224 @@
+"""`orch exec`: one command on every node."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from orchestrator.cli import console, options
+from orchestrator.errors import InputError, NotReady
+from orchestrator.text import count, printable
+
+if TYPE_CHECKING:
+    from orchestrator.jobs.execute import Result
+
+TAKES_TRAILING_WORDS = True
+_JOB, _SUDO = "The job's environment", "Another user"
+_LONGEST_LINE = 1 << 16
+_MOST_ROOM_FOR_NAMES = 24
+
+
+def command(
+    context: typer.Context,
+    inventory: options.InventoryArgument = None,
+    inventory_option: options.InventoryOption = None,
+    limit: options.Limit = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Show lines as they come, with the node's name.")] = False,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="Stop the command after 90s, 10m, 2h.")] = "off",
+    as_json: options.Json = False,
+    in_job: Annotated[
+        bool,
+        typer.Option("--in-job", help="With the job's workdir, variables, setup and container.", rich_help_panel=_JOB),
+    ] = False,
+    sync: Annotated[bool, typer.Option("--sync", help="Copy the job's files first.", rich_help_panel=_JOB)] = False,
+    job_file: options.JobFile = None,
+    settings: options.Settings = None,
+    no_probe: options.NoProbe = False,
+    become: Annotated[bool, typer.Option("--become", "-b", help="As root, by sudo.", rich_help_panel=_SUDO)] = False,
+    become_user: Annotated[
+        str | None, typer.Option(metavar="USER", help="As this user, by sudo.", rich_help_panel=_SUDO)
+    ] = None,
+    ask_become_pass: Annotated[
+        bool, typer.Option("--ask-become-pass", "-K", help="Ask for sudo's password.", rich_help_panel=_SUDO)
+    ] = False,
+    accept_new: options.AcceptNew = False,
+    ask_pass: options.AskPass = False,
+) -> None:
+    """Run a command on every node. Nodes with the same answer are shown once.
+
+    One word after `--` is shell text; several words reach the program untouched.
+
+    Examples:
+
+      orch exec -- uptime
+
+      orch exec -l gpu01,gpu02 -- 'dmesg | tail -3'
+
+      orch exec --become --stream -- apt-get install -y htop
+
+      orch exec --in-job -- python -c 'import torch; print(torch.__version__)'
+    """
+    from orchestrator.inventory.load import load
+    from orchestrator.jobs import execute
+    from orchestrator.jobs import sync as syncing
+    from orchestrator.remote.commands import secret_values
+    from orchestrator.remote.connector import Connector
+    from orchestrator.remote.fleet import Fleet
+
+    words, seconds = options.trailing_words(context), _seconds(timeout)
+    if not any(word.strip() for word in words):
+        raise InputError("no command was given", "Put it after `--`: orch exec -- uptime")
+    if stream and as_json:
+        raise InputError("--stream and --json cannot be combined", "Leave one out.")
+    if (job_file or settings) and not (in_job or sync):
+        raise InputError("--job and --set describe the job, and this command would not use it", "Add --in-job.")
+    if ask_become_pass and not (become or become_user):
+        raise InputError("--ask-become-pass is for --become", "Add --become.")
+    cluster = load(
+        options.one_inventory(inventory, inventory_option), limit=limit, job_file=job_file, settings=settings
+    )
+    nodes, job, reporter = cluster.active if in_job else cluster.nodes, cluster.job, console.reporter
+    for note in cluster.notes:
+        reporter.warn(note)
+    if in_job:
+        secret_values(job)
+    if sync:
+        syncing.check(job)
+    access = options.access(accept_new, ask_pass)
+    password = _sudo_password() if ask_become_pass else None
+    lines = _Lines([node.name for node in nodes])
+    with Connector(access, reporter) as connector:
+        connected = connector.try_connect(nodes)
+        fleet = Fleet(connected.results.values())
+        if in_job and fleet and connected.errors:
+            reporter.warn(f"the variables are planned for the {count(len(fleet), 'node')} that can be reached")
+        if sync and fleet:
+            syncing.sync(fleet, job, reporter)
+        execution = execute.Execution(
+            words[0] if len(words) == 1 else words,
+            execute.job_environments(fleet, job, reporter, probe=not no_probe) if in_job and fleet else None,
+            become=execute.Become(become_user or "root", password) if become or become_user else None,
+            timeout=seconds,
+            on_output=lines.hear if stream else None,
+        )
+        with nullcontext() if stream else reporter.phase("Running"):
+            ran = {result.name: result for result in execution.run(fleet, reporter)}
+    results = [ran.get(node.name) or execute.Result.of_error(connected.errors[node.name]) for node in nodes]
+    lines.finish()
+    if as_json:
+        console.show_json({"nodes": [_to_json(result) for result in results]})
+    elif not stream:
+        _show_folded(results)
+    if not fleet:
+        raise NotReady("no node can be reached", problems=connected.errors.values())
+    _show_summary(results, always=stream)
+    raise typer.Exit(130 if execution.interrupted else int(any(result.state != "succeeded" for result in results)))
+
+
+def _seconds(text: str) -> float | None:
+    from orchestrator.inventory import kinds
+    from orchestrator.inventory.yamlfile import Item
+
+    seconds: float | None = kinds.DURATION.read(Item(text, "--timeout"), "the limit")
+    if seconds == 0:
+        raise InputError("--timeout: 0 would stop the command at once", "Leave it out for no limit.")
+    return seconds
+
+
+def _sudo_password() -> str:
+    import getpass
+
+    try:
+        return getpass.getpass("sudo password: ")
+    except EOFError:
+        raise InputError("no password was typed") from None
+
+
+def _to_json(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.name,
+        "state": result.state,
+        "exit_code": result.exit_code,
+        "stdout": result.stdout,
+        "stderr": result.stderr,
+        "truncated": result.truncated,
+        "seconds": round(result.seconds, 3),
+        "error": result.error and result.error.message,
+        "fix": result.error and result.error.fix or None,
+    }
+
+
+def _safe(line: str) -> str:
+    """What a terminal would be left showing of the line, with only its colours."""
+    text = printable(line.rstrip("\r").rpartition("\r")[2], colour=console.has_colour(sys.stdout))
+    return f"{text}\x1b[0m" if "\x1b" in text else text
+
+
+def _ending(result: Result) -> str:
+    return f"exit {result.exit_code}" if result.state == "failed" else result.state.replace("-", " ")
+
+
+def _show_folded(results: Sequence[Result]) -> None:
+    """The commonest answer first, so that the odd ones are left on the screen."""
+    from orchestrator.hosts import fold
+
+    answers: dict[tuple[str, str, str], list[Result]] = {}
+    for result in results:
+        if not result.error or result.stdout or result.stderr:
+            answers.setdefault((_ending(result), result.stdout, result.stderr), []).append(result)
+    for (ending, stdout, stderr), group in sorted(answers.items(), key=lambda item: -len(item[1])):
+        names = fold([result.name for result in group]) + (f" ({len(group)})" if len(group) > 1 else "")
+        notes = [ending] * (ending != "succeeded") + ["no output"] * (not stdout and not stderr)
+        notes += ["only the end is kept; --stream shows all"] * group[0].truncated
+        style = "green" if ending == "succeeded" else "red"
+        print(console.paint(f"== {names}", f"bold {style}") + (f": {', '.join(notes)}" if notes else ""))
+        for text in filter(None, (stdout, stderr)):
+            print("\n".join(map(_safe, text.removesuffix("\n").split("\n"))))
+
+
+def _show_summary(results: Sequence[Result], always: bool) -> None:
+    from orchestrator.hosts import fold
+
+    sys.stdout.flush()
+    bad = [result for result in results if result.state != "succeeded"]
+    if not bad and not always:
+        return
+    endings: dict[str, list[str]] = {}
+    for result in bad:
+        if not result.error:
+            endings.setdefault(_ending(result), []).append(result.name)
+    lines = [f"Succeeded on {len(results) - len(bad)} of {count(len(results), 'node')}"]
+    lines += [f"  {console.paint(fold(names), 'bold', sys.stderr)}: {ending}" for ending, names in endings.items()]
+    console.reporter.write("\n".join(lines + console.problem_lines([r.error for r in bad if r.error])))
+
+
+class _Lines:
+    """Prints whole lines as they arrive, each after its node's name."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._room = min(max(map(len, names)), _MOST_ROOM_FOR_NAMES)
+        self._decoders: dict[tuple[str, str], codecs.IncrementalDecoder] = {}
+        self._unfinished: dict[tuple[str, str], str] = {}
+
+    def hear(self, name: str, stream: str, data: bytes, final: bool = False) -> None:
+        key = name, stream
+        decoder = self._decoders.setdefault(key, codecs.getincrementaldecoder("utf-8")("backslashreplace"))
+        *lines, rest = (self._unfinished.get(key, "") + decoder.decode(data, final)).split("\n")
+        rest = re.sub(r"^.*\r(?=[^\r])", "", rest)  # a progress bar is shown once, as it ends
+        if rest and (final or len(rest) > _LONGEST_LINE):
+            lines, rest = [*lines, rest], ""
+        self._unfinished[key] = rest
+        prefix = console.paint(f"{name:{self._room}} |", "cyan")
+        with console.reporter.paused():
+            sys.stdout.write("".join(f"{prefix} {_safe(line)}\n" for line in lines))
+            sys.stdout.flush()
+
+    def finish(self) -> None:
+        for name, stream in list(self._unfinished):
+            self.hear(name, stream, b"", final=True)

@@ -1,0 +1,129 @@
+"""Why hosts cannot be reached, odd logins, jump hosts, and connections that drop."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import wait_for
+
+pytestmark = pytest.mark.namespaces
+
+
+def answers(controller, *words):
+    result = controller.orch("exec", "--json", "--", *words)
+    return {node["name"]: node["error"] or node["stdout"].strip() for node in result.json()["nodes"]}
+
+
+def configure(controller, text):
+    config = controller.home / ".ssh/config"
+    config.write_text(text + config.read_text())
+
+
+def remote_control(controller):
+    argv = [sys.executable, Path(__file__).with_name("reconnecting.py")]
+    process = controller.popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    def evaluate(code):
+        print(code, file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    return evaluate
+
+
+@pytest.mark.parametrize("bastion", [False, True])
+def test_every_unreachable_host_gets_its_own_cause_in_one_go(make_cluster, bastion):
+    cluster = make_cluster(["fine", "closed", "silent", "locked"], bastion=bastion)
+    cluster["closed"].stop_sshd()
+    cluster["silent"].firewall(allow=[])
+    cluster["locked"].authorized_keys.write_text("")
+    configure(cluster, "Host silent\n ConnectTimeout 3\n" + "Host typo 192.0.2.1\n ProxyJump bastion\n" * bastion)
+    causes = {
+        "fine": ({}, "fine"),
+        "closed": ({}, "port 22 was refused"),
+        "silent": ({}, "timed out"),
+        "locked": ({}, "the login as root was refused"),
+        "typo": ({}, "name was not found"),
+        "far": ({"host": "192.0.2.1"}, "no route"),
+        "bare": ({"host": "fine", "python": "/absent/python"}, "not a Python 3.8"),
+        "full": ({"host": "fine", "state_dir": "/proc/x"}, "state_dir /proc/x"),
+    }
+    for connection in ("ssh", "openssh"):
+        nodes = {name: {"host": name, "connection": connection, **keys} for name, (keys, _) in causes.items()}
+        cluster.inventory(nodes=nodes)
+        result = cluster.orch("exec", "--json", "--", "hostname").expect(1)
+        for node in result.json()["nodes"]:
+            assert causes[node["name"]][1] in (node["error"] or node["stdout"]), (connection, node)
+            assert node["fix"] or node["name"] == "fine"
+        assert "paramiko" not in result.stderr.lower()
+
+
+def test_odd_logins_work(make_cluster):
+    per_host = {
+        "tcsh": {"shell": "tcsh"},
+        "fish": {"shell": "fish"},
+        "noisy": {},
+        "frozen": {"read_only_home": True, "user": "alice"},
+        "oneshot": {"sshd": {"MaxSessions": 1, "MaxAuthTries": 1, "Ciphers": "aes256-ctr", "RekeyLimit": "16K"}},
+        "distant": {},
+        "proxied": {},
+    }
+    cluster = make_cluster(list(per_host), per_host=per_host)
+    cluster["noisy"].write(".bashrc", "head -c 200000 /dev/urandom; head -c 200000 /dev/urandom >&2; printf welcome")
+    cluster["frozen"].make_private("/var")
+    cluster["distant"].delay(100)
+    configure(cluster, "Host proxied\n ProxyCommand ssh -W localhost:%p -o ProxyCommand=none %h\n")
+    cluster.inventory()
+    word = 'it\'s $HOME! \\ "*"'
+    assert answers(cluster, "printf", "%s", word) == dict.fromkeys(per_host, word)
+
+
+def test_logins_that_go_nowhere_are_told_apart(make_cluster):
+    per_host = {"stuck": {}, "bare": {"hide": ["python3", *(f"python3.{n}" for n in range(8, 15))]}, "rude": {}}
+    cluster = make_cluster(list(per_host), per_host=per_host)
+    cluster["stuck"].write(".bashrc", "sleep 600")
+    cluster["rude"].write(".bashrc", "echo This account has expired >&2; exit 1")
+    configure(cluster, "Host broken\n ProxyCommand sh -c 'echo no tunnel >&2'\nHost web\n ProxyCommand echo HTTP/1.1\n")
+    evaluate = remote_control(cluster)
+    assert "account has expired" in evaluate("connect('rude')")
+    assert "ProxyCommand failed: no tunnel" in evaluate("connect('broken')")
+    assert "not an SSH server" in evaluate("connect('web')") or "closed" in evaluate("connect('web')")
+    assert "shell hangs" in evaluate("connect('stuck', 4)")
+    if not Path("/opt/conda/bin/python3").exists():
+        assert "no Python 3.8" in evaluate("connect('bare')")
+
+
+def test_64_hosts_behind_a_chain_of_jump_hosts_share_one_connection_to_each(make_cluster):
+    cluster = make_cluster(3, bastion=True, shared_home=True, sshd={"MaxStartups": 100})
+    inner = cluster["gpu03"]
+    addresses = [host.address("mgmt") for host in cluster.hosts[:2]]
+    cluster.inventory(nodes={f"n{n}": {"host": addresses[n % 2], "jump": "bastion,gpu03"} for n in range(64)})
+    assert list(answers(cluster, "hostname").values()) == ["gpu01", "gpu02"] * 32
+    assert [host.sshd_log.read_text().count("Accepted publickey") for host in (cluster.bastion, inner)] == [1, 1]
+
+
+def test_a_server_over_max_startups_is_tried_again(make_cluster):
+    cluster = make_cluster(1, sshd={"MaxStartups": 2})
+    cluster.inventory(nodes={f"n{n}": {"host": "gpu01"} for n in range(6)})
+    assert set(answers(cluster, "hostname").values()) == {"gpu01"}
+
+
+def test_reconnecting_outlives_a_jump_host_and_leaks_nothing(make_cluster):
+    cluster = make_cluster(2, bastion=True)
+    evaluate = remote_control(cluster)
+    before = evaluate("held()")
+    assert evaluate("[connect('gpu01'), connect('gpu02', connection='openssh')]") == ["gpu01", "gpu02"]
+    cluster.bastion.drop_ssh()
+    assert evaluate("connect('gpu01')") == "gpu01"
+    cluster.bastion.kill()
+    assert evaluate("connect('gpu01', 2.5)").startswith("jump host bastion: ")
+    cluster.bastion.revive()
+    wait_for(lambda: evaluate("connect('gpu01', 10)") == "gpu01")
+    cluster["gpu02"].stop_sshd()
+    assert "refused" in evaluate("[connect('gpu02') for _ in range(5)]")[-1]
+    cluster.bastion.kill()
+    evaluate("flood('gpu01')")
+    evaluate("connector.close()")
+    wait_for(lambda: evaluate("held()") == before, what="threads and descriptors to be given back")
