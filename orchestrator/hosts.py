@@ -1,7 +1,7 @@
 """Host ranges: `gpu[01-04,07]` as Slurm and pdsh write them, `gpu[01:04]` as Ansible does.
 
-No library is used. ClusterShell (LGPL) and python-hostlist (GPL) know only the first spelling, and ClusterShell sorts
-what it expands, where our order is rank order.
+ClusterShell's NodeSet does not fit: it knows only the first spelling, and it is a sorted set, where the order written
+is rank order and a repeat is a mistake to report.
 """
 
 from __future__ import annotations

@@ -22,7 +22,8 @@ from orchestrator.text import size
 _FIRST_COMMAND = 'echo "node $NODE_RANK of $NNODES, master $MASTER_ADDR, NIC $NCCL_SOCKET_IFNAME"'
 _HEAD = """\
 # Written by `orch init`. Try `orch plan`, then `orch up`.
-# The hardware below is a note: orch discovers it again at every start. To pin a choice, remove its "#".
+# The hardware below is a note: orch discovers it again at every start.
+# To pin today's choice, uncomment a `nic` or `hcas` line.
 # For completion in your editor, see `orch inventory --help`.
 """
 _JOB_HINTS = """\
