@@ -18,6 +18,7 @@ from orchestrator.remote import bootstrap
 from orchestrator.remote.access import Access as Access
 from orchestrator.remote.access import Answers, Failure
 from orchestrator.remote.attempt import LOGIN_SECONDS, Attempt
+from orchestrator.remote.causes import USE_OPENSSH
 from orchestrator.remote.fleet import Fleet, Outcomes, in_parallel
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.session import Session
@@ -89,6 +90,8 @@ class Connector:
             raise _NotConnected(node.name, failure) from None
         except OSError as error:
             raise Unreachable(node.name, f"this machine could not connect: {error.strerror or error}") from error
+        except Exception as error:  # whatever a server sends, the thread that reconnects must live on
+            raise Unreachable(node.name, f"the connection failed unexpectedly: {error!r}", USE_OPENSSH) from error
         else:
             with self._lock:
                 self._sessions = [*(other for other in self._sessions if other.alive), session]
@@ -104,8 +107,11 @@ class Connector:
             transports, self._openssh = (self._ssh, self._openssh), None
         for attempt in attempts:
             attempt.abandon()
-        for closable in (*sessions, *filter(None, transports)):
-            closable.close()
+        for session in sessions:
+            session.close()
+        for transport in transports:
+            if transport:
+                transport.close()
 
     def _start(self, node: Node, attempt: Attempt) -> Session:
         def greet(pipe: Pipe) -> Session:

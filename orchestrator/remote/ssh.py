@@ -45,7 +45,6 @@ class Ssh:
         self._password = answers.access.password
         self._keyring = Keyring(answers)
         self._known_hosts = KnownHosts(answers, reporter)
-        self._fabric = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
         self._jumps: dict[object, tuple[Attempt, Future[Transport]]] = {}
         self._lock = threading.Lock()
         self._proxies = Gate()
@@ -88,7 +87,8 @@ class Ssh:
             "transport_factory": lambda *_, **__: transport,
             "auth_strategy": Login(target, self._keyring, self._password),
         }
-        connection = fabric.Connection("node", target.user, target.port, self._fabric, connect_kwargs=arguments)
+        config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)  # threads cannot share one: Fabric writes it
+        connection = fabric.Connection("node", target.user, target.port, config, connect_kwargs=arguments)
         connection.host = target.host  # Fabric would read user@host:port into what it is given
         connection.client.set_missing_host_key_policy(policy)
         try:

@@ -127,7 +127,7 @@ def by_tcp(target: Target, attempt: Attempt) -> Pipe:
         addresses = socket.getaddrinfo(target.host, target.port, target.family, socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise _failure("could not resolve", target) from error
-    errors = []
+    errors: list[str] = []
     for family, kind, protocol, _, address in addresses:
         silence = causes.no_answer(target.port)
         attempt.step(seconds + 1, silence.message, silence.fix)

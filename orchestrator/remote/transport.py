@@ -9,6 +9,7 @@ from typing import Any
 import paramiko
 from paramiko import Message
 from paramiko.common import CONNECTION_FAILED_CODE
+from paramiko.packet import Packetizer
 
 from orchestrator.remote.identities import strings
 from orchestrator.remote.known_hosts import CERTIFICATE, Entry, key_type
@@ -22,7 +23,7 @@ _Base: Any = paramiko.Transport
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or Python prints its tracebacks on stderr
 
 
-class _Packetizer(paramiko.Packetizer):
+class _Packetizer(Packetizer):
     def start_handshake(self, timeout: float) -> None:
         """The attempt has the time limit; Paramiko's would cost a thread."""
 

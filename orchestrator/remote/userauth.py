@@ -1,6 +1,6 @@
 """Logs in over an established Paramiko transport (RFC 4252).
 
-Paramiko's own login spends two round trips on each key, and cannot ask whether a key would be accepted without
+Paramiko's own login asks for the service anew before each key, and cannot ask whether a key would be accepted without
 signing, which is how a passphrase is asked for only when it is needed.
 """
 
