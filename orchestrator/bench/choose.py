@@ -1,4 +1,4 @@
-"""Picks the engine: the one asked for, or else the first that every node can run. A GPU cluster hears of any step down."""
+"""Picks the engine: the one asked for, or else the first that every node can run. GPU users hear of any step down."""
 
 from __future__ import annotations
 

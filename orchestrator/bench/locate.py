@@ -7,6 +7,7 @@ with two partners or more, one of them cleared; a link only when it was slow twi
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from orchestrator.bench.model import Pair, Rail
 Link = tuple[str, str]
 MeasureRound = Callable[[Sequence[Link], int], list[Pair]]
 SLOW_SHARE = 0.7
+_ALWAYS_SLOW_SHARE = 0.5
 _ROUNDS = 3
 _FEW_NODES = 4  # every pair of so few fits in three rounds
 
@@ -45,10 +47,15 @@ class Evidence:
     pairs: list[Pair] = field(default_factory=list)
     healthy: float | None = None
     rounds: int = 0
+    slow_below: float = 0.0
 
-    @property
-    def slow_below(self) -> float:
-        return max(self.floor, SLOW_SHARE * (self.healthy or 0.0))
+    def set_standard(self) -> None:
+        """The first healthy figure stays: later rounds have the network to themselves, and may be faster."""
+        self.healthy = self.healthy or healthy_figure(self.pairs)
+        healthy = self.healthy or 0.0
+        good = [pair.busbw for pair in self.pairs if pair.busbw and pair.busbw >= SLOW_SHARE * healthy]
+        beyond_noise = healthy - 4 * statistics.pstdev(good or [0.0])
+        self.slow_below = max(self.floor, _ALWAYS_SLOW_SHARE * healthy, min(SLOW_SHARE * healthy, beyond_noise))
 
     def is_good(self, pair: Pair) -> bool:
         return pair.busbw is not None and pair.busbw >= self.slow_below
@@ -97,14 +104,13 @@ def search(names: Sequence[str], measure: MeasureRound, *, all_pairs: bool = Fal
     if all_pairs or len(names) <= _FEW_NODES:
         for links in every_pair(names):
             evidence.play(links, measure)
-        evidence.healthy = healthy_figure(evidence.pairs)
+        evidence.set_standard()
         for _ in names:
             evidence.play(_disjoint(evidence.unconfirmed_links()), measure)
         return evidence
     for _ in range(_ROUNDS):
         evidence.play(_next_round(evidence), measure)
-        # Later rounds have the network to themselves and may be faster, so the first one sets the standard.
-        evidence.healthy = evidence.healthy or healthy_figure(evidence.pairs)
+        evidence.set_standard()
     return evidence
 
 

@@ -32,7 +32,7 @@ class Bench:
     engine: Engine
     id: str
     names: list[str]
-    unreachable: Mapping[str, str]
+    dead: Mapping[str, str]  # nodes that --locate found dead before it measured, each with why
     reporter: Reporter
     warnings: list[str]
 
@@ -46,7 +46,7 @@ class Bench:
             )
         watcher.started(result)
         if options.locating:
-            result = pairs.find_culprits(engine, self._peak(), result, self.unreachable, self.reporter)
+            result = pairs.find_culprits(engine, self._peak(), result, self.dead, self.reporter)
         elif options.tuning:
             result = self._tune(result)
         else:

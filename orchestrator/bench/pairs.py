@@ -42,8 +42,14 @@ def find_culprits(
         all_pairs=options.all_pairs,
         limit=",".join(f"!{term}" for term in left_out) or None,
     )
-    seen = {"network": rounds.network, "gpu": rounds.gpu or result.gpu}
-    return replace(result, slow_nodes=slow_nodes, slow_links=slow_links, locate=location, **seen)
+    return replace(
+        result,
+        slow_nodes=slow_nodes,
+        slow_links=slow_links,
+        locate=location,
+        network=rounds.network,
+        gpu=result.gpu or rounds.gpu,
+    )
 
 
 def _dead(evidence: Evidence) -> dict[str, str]:

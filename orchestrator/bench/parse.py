@@ -229,7 +229,7 @@ def require_right_values(rows: list[Row]) -> None:
         if row.wrong:
             raise NoResult(
                 f"{count(row.wrong, 'value')} arrived wrong at {size(row.bytes)}",
-                "Data is being corrupted. `orch rccl-bench --locate` looks for the node; `orch doctor` checks the GPUs.",
+                "Data is being corrupted. `orch rccl-bench --locate` looks for the node at fault.",
             )
 
 

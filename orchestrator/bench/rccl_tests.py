@@ -29,6 +29,8 @@ trap 'rm -f "$agent"' EXIT
 echo 'printf "\n%s %s\n" MARK "$*"' >"$agent"
 export OMPI_MCA_plm_rsh_agent="sh $agent" PRTE_MCA_plm_ssh_agent="sh $agent"
 """
+# A daemon must stay in the foreground to be stopped with its command, and has its own node's interface to use.
+_NOT_FOR_A_DAEMON = re.compile(r' --daemonize\b| --?(?:prte)?mca (?:prte|oob_tcp)_if_include "[^"]*"')
 # Open MPI 4 reads the first of each two, and Open MPI 5 the second.
 _LAUNCHER = {
     "OMPI_MCA_plm": "rsh",
@@ -112,7 +114,7 @@ class RcclTestsEngine(Engine):
                 output.overhear(item)
             elif asked := re.fullmatch(rf"{mark} (?:-\S+ +)*(\S+) (.*)", item):
                 if node := waiting.pop(asked[1], None):
-                    commands.start(node, self._script(trial, node, asked[2]))
+                    commands.start(node, self._script(trial, node, _NOT_FOR_A_DAEMON.sub("", asked[2])))
             elif (row := output.feed(item)) and (len(trial.names) == 1 or not output.separate_runs):
                 watchdog.saw(row)
             if output.separate_runs > 1 and output.rows:

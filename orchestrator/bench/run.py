@@ -8,17 +8,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from orchestrator.bench import compare, parse, store
-from orchestrator.bench.modes import Bench, Watcher
 from orchestrator.bench.choose import choose
-from orchestrator.bench.engine import Site
 from orchestrator.bench.model import Result
+from orchestrator.bench.modes import Bench, Watcher
 from orchestrator.bench.options import Options
-from orchestrator.discovery.survey import report_warnings, survey
-from orchestrator.errors import InputError, NotReady
+from orchestrator.bench.planning import plan_site
+from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
-from orchestrator.inventory.model import Cluster, Job
+from orchestrator.inventory.model import Cluster
 from orchestrator.jobs import prepare
-from orchestrator.jobs.sync import sync
 from orchestrator.remote.commands import secret_values
 from orchestrator.remote.connector import Access, Connector
 from orchestrator.remote.fleet import Fleet
@@ -70,31 +68,15 @@ def opened(
         reached = connector.try_connect(cluster.active)
         if not options.locating or len(reached.results) < 2:
             reached.require("cannot be reached")
-        site = _plan(Fleet(reached.results.values()), cluster.job, template_env, options, reporter)
+        site, dead = plan_site(Fleet(reached.results.values()), cluster.job, template_env, options, reporter)
         site.fleet.each(
             lambda session: session.call(
                 "claims.gpus", indexes=list(site.plan[session.name].gpus), holder=holder, share=options.share
             )
         ).require("cannot be benchmarked now")
         engine = choose(site, options, reporter, stack)
-        unreachable = {name: error.message for name, error in reached.errors.items()}
-        yield Bench(engine, holder, [node.name for node in cluster.active], unreachable, reporter, reporter.warnings)
-
-
-def _plan(fleet: Fleet, job: Job, template_env: dict[str, str], options: Options, reporter: Reporter) -> Site:
-    job = replace(job, master_port=None)  # a live run may hold it, and each trial claims a port of its own
-    try:
-        found = survey(fleet, job, probe=options.probe, template_env=template_env, reporter=reporter)
-    except NotReady as refusal:
-        if not (options.locating and options.probe):
-            raise
-        found = survey(fleet, job, probe=False, template_env=template_env, reporter=reporter)
-        reporter.warn(f"{refusal.message}; the pairs will show where")
-    report_warnings(found.plan, reporter)
-    # `setup` may need the job's files. A workdir that exists is left alone: a run may be using it.
-    if bare := [name for name, facts in found.facts.items() if facts.host.workdir_exists is False]:
-        sync(fleet.only(bare), job, reporter)
-    return Site(fleet, job, found.plan, {name: facts.host.hostname for name, facts in found.facts.items()})
+        dead |= {name: error.message for name, error in reached.errors.items()}
+        yield Bench(engine, holder, [node.name for node in cluster.active], dead, reporter, reporter.warnings)
 
 
 def _keep(result: Result, earlier: Result | None, reporter: Reporter) -> Result:

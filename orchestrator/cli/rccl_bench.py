@@ -142,7 +142,7 @@ def command(
 
 
 def _finish(result: Result, view: View, as_json: bool, as_csv: bool) -> None:
-    from orchestrator.cli import bench_view
+    from orchestrator.cli import bench_drawings, bench_view
 
     if as_json:
         console.show_json(result.to_json())
@@ -151,7 +151,7 @@ def _finish(result: Result, view: View, as_json: bool, as_csv: bool) -> None:
     else:
         view.finish(result)
     if result.below_minimum:
-        reached = f"busbw is {bench_view.figure(result.busbw)} GB/s" if result.busbw else "nothing was carried"
+        reached = f"busbw is {bench_drawings.figure(result.busbw)} GB/s" if result.busbw else "nothing was carried"
         raise OrchError(f"{reached}, below --min-busbw {result.min_busbw:g}")
     if not result.ok:
         raise typer.Exit(1)
