@@ -37,10 +37,10 @@ def command(
     access = options.access(accept_new, ask_pass)
     with Contact(access, console.reporter) as contact:
         found = lookup.find(run, inventory, contact, to_stop=True)
+    how = Options(not no_probe, share)
     attend(
-        lambda caller: start.restart(found, Options(not no_probe, share), caller, force=force),
+        lambda show, leave: start.restart(found, how, start.Caller.of(access, console.reporter, show, leave), force),
         found.latest.names,
-        access,
         detach=detach,
         as_json=as_json,
     )

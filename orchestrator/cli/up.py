@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import options
+from orchestrator.cli import console, options
 
 TAKES_TRAILING_WORDS = True
 
@@ -38,9 +38,10 @@ def command(
       orch up -i gpu1,gpu2 -- torchrun train.py
       orch up -d --template swift-sft --set params.model=/data/qwen
     """
-    from orchestrator.inventory.load import load
+    from orchestrator import api
+    from orchestrator.cli.attend import attend
 
-    cluster = load(
+    cluster = api.load(
         options.one_inventory(inv, inventory),
         limit=limit,
         job_file=job_file,
@@ -48,19 +49,17 @@ def command(
         settings=settings,
         command=options.trailing_words(context) or None,
     )
+    access, probe = options.access(accept_new, ask_pass), not no_probe
     if dry_run:
         from orchestrator.cli import plan
 
-        plan.show(cluster, options.access(accept_new, ask_pass), probe=not no_probe, as_json=as_json)
+        plan.show(cluster, access, probe=probe, as_json=as_json)
         return
-    from orchestrator.cli.attend import attend
-    from orchestrator.run import start
-    from orchestrator.run.launch import Options
-
     attend(
-        lambda caller: start.up(cluster, Options(not no_probe, share), caller),
+        lambda show, leave: api.up(
+            cluster, probe=probe, share=share, on_output=show, leave=leave, access=access, reporter=console.reporter
+        ),
         [node.name for node in cluster.active],
-        options.access(accept_new, ask_pass),
         detach=detach,
         as_json=as_json,
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from orchestrator.errors import InputError, NotReady, OrchError
-from orchestrator.events import QUIET, Reporter
+from orchestrator.errors import InputError, NotReady
+from orchestrator.events import Reporter
 from orchestrator.inventory.model import Cluster, Job
 from orchestrator.jobs import prepare
 from orchestrator.remote.access import Access
@@ -21,16 +21,31 @@ from orchestrator.run.launch import Options, Prepared
 from orchestrator.run.lines import Block
 from orchestrator.run.logs import LogReader
 from orchestrator.run.records import Run
+from orchestrator.run.status import Status, status
 
 
 @dataclass(frozen=True)
 class Caller:
     """Who starts the run, and how long they stay."""
 
-    access: Access = field(default_factory=Access)
-    reporter: Reporter = QUIET
-    show: Callable[[Block], None] | None = None  # gets the output; raising OSError is leaving
-    leave: threading.Event = field(default_factory=threading.Event)  # once set, return as soon as the job has started
+    access: Access
+    reporter: Reporter
+    show: Callable[[Block], None] | None  # gets the output; to raise is to leave
+    leave: threading.Event  # once it is set, return as soon as the job has started
+
+    @classmethod
+    def of(
+        cls,
+        access: Access | None,
+        reporter: Reporter,
+        show: Callable[[Block], None] | None,
+        leave: threading.Event | None,
+    ) -> Caller:
+        """A caller who wants no output leaves at once."""
+        leave = leave or threading.Event()
+        if not show:
+            leave.set()
+        return cls(access or Access(), reporter, show, leave)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -40,7 +55,7 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
-def up(cluster: Cluster, options: Options, caller: Caller) -> Run:
+def up(cluster: Cluster, options: Options, caller: Caller) -> Status:
     _check(cluster.job)
     typed: dict[str, str] = {}
     with Connector(_remembering(caller.access, typed), caller.reporter) as connector:
@@ -48,10 +63,10 @@ def up(cluster: Cluster, options: Options, caller: Caller) -> Run:
         prepared = launch.get_ready(fleet, cluster.job, 1, options, caller.reporter)
         run = Run.create(cluster)
         _control(run, prepared, connector, options, caller, typed)
-    return run
+    return status(run)
 
 
-def restart(run: Run, options: Options, caller: Caller, *, force: bool = False) -> Run:
+def restart(run: Run, options: Options, caller: Caller, force: bool = False) -> Status:
     """Stop what is left of the run, and start its next attempt. `force` does not wait for a node that is gone."""
     from orchestrator.run import recovery, stop
     from orchestrator.run.contact import Contact
@@ -69,7 +84,7 @@ def restart(run: Run, options: Options, caller: Caller, *, force: bool = False) 
         fleet = recovery.next_fleet(run, contact.connector, caller.reporter, suspects)
         prepared = launch.get_ready(fleet, run.cluster.job, run.latest.number + 1, options, caller.reporter)
         _control(run, prepared, contact.connector, options, caller, typed)
-    return run
+    return status(run)
 
 
 def _check(job: Job) -> None:
@@ -146,5 +161,7 @@ def _show(controller: Controller, caller: Caller) -> None:
         blocks = as_mirrored(reader, controller.output_ready, controller.done)
         for block in with_warnings(controller.run, blocks, caller.reporter):
             caller.show(block)
-    except (OSError, OrchError):  # the reader has gone, as `head` does; that never stops a job
+    except OSError:  # the reader has gone, as `head` does; that never stops a job
+        pass
+    finally:
         controller.leave.set()

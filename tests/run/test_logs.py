@@ -1,0 +1,98 @@
+import json
+import re
+import subprocess
+from datetime import datetime
+
+import pytest
+
+from tests.run.jobs import PYTHON
+
+TAKING_TURNS = """
+for n in 1 2 3 4 5 6; do
+  if [ $((n % 2)) != $NODE_RANK ]; then
+    until [ $n = 1 ] || [ -e turn$((n - 1)) ]; do sleep 0.01; done
+    echo "line $n" >&$((n == 4 ? 2 : 1)); sleep 0.3; touch turn$n
+  fi
+done"""
+ODD_BYTES = r"""
+printf 'bad \xff\xfe byte\n'; printf '\033]0;title\007\033[2J\033[31mred\033[0m\a\n'; printf 'crlf\r\n'
+for n in $(seq 300); do printf '\rbar %s' $n; done; echo
+head -c 3000000 /dev/zero | tr '\0' x; echo; printf 'no newline'"""
+
+
+@pytest.fixture(scope="module")
+def finished(module_local):
+    module_local.orch("up", module_local.inventory(job={"command": TAKING_TURNS})).expect()
+    return module_local
+
+
+def texts(controller, *args):
+    return [line["text"] for line in controller.orch("logs", "--json", *args).expect().json_lines()]
+
+
+def test_nodes_are_merged_in_time_order(finished):
+    assert finished.orch("logs").stdout.splitlines() == [f"node{2 - n % 2} | line {n}" for n in range(1, 7)]
+    fourth = finished.orch("logs", "--json").json_lines()[3]
+    assert datetime.strptime(fourth.pop("time"), "%Y-%m-%dT%H:%M:%S.%fZ")
+    assert fourth == {"node": "node2", "attempt": 1, "stream": "stderr", "text": "line 4"}
+
+
+def test_filters_combine(finished):
+    fourth = finished.orch("logs", "--json").json_lines()[3]["time"]
+    assert texts(finished, "--node", "node1", "--tail", "2") == ["line 3", "line 5"]
+    assert texts(finished, "--grep", "[25]$") == ["line 2", "line 5"]
+    assert texts(finished, "--since", fourth[:-4] + "Z", "-f") == ["line 4", "line 5", "line 6"]
+    assert texts(finished, "--since", "1h", "--tail", "0") == []
+
+
+@pytest.mark.parametrize(
+    "mistake", [("--grep", "("), ("--since", "teatime"), ("--node", "node9"), ("--attempt", "2"), ("--tail", "-1")]
+)
+def test_a_bad_filter_is_named(finished, mistake):
+    assert mistake[0] in finished.orch("logs", *mistake).expect(2).stderr
+
+
+def test_out_collects_raw_logs_a_merged_log_and_the_plan(finished):
+    for _ in range(2):
+        finished.orch("logs", "--out", "saved").expect()
+    saved = finished.cwd / "saved"
+    assert (saved / "nodes/node1.log").read_text() == "line 1\nline 3\nline 5\n"
+    assert re.findall(r"Z node\d \| line (\d)", (saved / "merged.log").read_text()) == list("123456")
+    assert json.loads((saved / "plan.json").read_text())["nodes"][1]["env"]["NODE_RANK"] == "1"
+    mine = finished.write("mine/plan.json", "my own")
+    finished.orch("logs", "--out", "mine").expect(2)
+    assert mine.read_text() == "my own"
+
+
+def test_odd_bytes_lose_nothing_and_drive_no_terminal(local):
+    live = local.orch("up", local.inventory(job={"command": ODD_BYTES}, nodes=["n"])).expect().stdout
+    expected = [r"bad \xff\xfe byte", r"red\x07", "crlf", "bar 300", "x" * 3_000_000, "no newline"]
+    assert live == local.orch("logs").stdout == "".join(f"n | {line}\n" for line in expected)
+    local.orch("logs", "--out", "saved").expect()
+    assert (local.cwd / "saved/nodes/n.log").read_bytes() == subprocess.check_output(["bash", "-c", ODD_BYTES])
+
+
+def test_a_terminal_gets_colour_and_bars_in_place(local):
+    command = r"printf '\033]0;title\007\033[31mred\n'; for n in 1 2 3; do printf '\rbar %s' $n; sleep 0.4; done; echo"
+    shown = local.spawn("up", local.inventory(job={"command": command}, nodes=["n"]), pty=True).read()
+    assert "\x1b[31mred\x1b[0m" in shown and "title" not in shown
+    assert re.search(r"bar [12]\x1b\[\?7h\r\x1b\[K", shown) and re.findall(r"bar \d\r\n", shown) == ["bar 3\r\n"]
+    assert "\x1b[3" not in local.spawn("logs", pty=True, env={"NO_COLOR": "1"}).read()
+
+
+def test_logs_outlive_their_nodes(make_cluster):
+    cluster = make_cluster(2)
+    up = cluster.spawn("up", cluster.inventory(job={"command": "echo kept; sleep 600"})).wait_for_output("kept", 2)
+    up.kill()
+    for host in cluster:
+        host.stop_sshd()
+    result = cluster.orch("logs").expect()
+    assert sorted(result.stdout.splitlines()) == ["gpu01 | kept", "gpu02 | kept"] and "gpu[01-02]" in result.stderr
+
+
+def test_memory_does_not_grow_with_the_log(local):
+    peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=s.DEVNULL, check=True); "
+    peak += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    local.inventory(job={"command": f"head -c 100000000 <(yes {'x' * 99})"})
+    for command in (["up"], ["logs"], ["logs", "--tail", "5"]):
+        assert int(local.run([PYTHON, "-c", peak, local.executable, *command]).expect().stdout) < 120_000
