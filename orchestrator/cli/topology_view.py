@@ -85,7 +85,7 @@ def _hca_cells(gpu: Gpu, nearest: dict[int, HcaPort]) -> list[str]:
 def _legend(islands: Sequence[Sequence[Card]]) -> list[str]:
     linked = [island for island in islands if len(island) > 1]
     if not linked:
-        return ["  No XGMI or NVLink was found: the GPUs talk over PCIe."] if len(islands) > 1 else []
+        return ["  No XGMI or NVLink was found."] if len(islands) > 1 else []
     direct = all(
         other[0].index in card[0].peers for island in linked for card in island for other in island if other != card
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface, ip_network
 
@@ -14,7 +14,10 @@ from orchestrator.plan.settings import INVENTORY, Member, Setting, selects
 NCCL, GLOO = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 _FAMILIES = {"AF_INET": 4, "AF_INET6": 6}
 _TUNNELS = ("tun", "wireguard", "vxlan", "geneve", "ipip", "gre", "gretap", "sit", "ip6tnl")
-_PRIVATE = [ip_network(cidr) for cidr in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")]
+_PRIVATE = [
+    ip_network(cidr)
+    for cidr in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "169.254.0.0/16", "fc00::/7")
+]
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Options:
 
 def end_of(nic: Nic, facts: Facts, version: int | None = None) -> End | None:
     """Both libraries take an interface's first address, and IPv4 comes first."""
-    fitting = sorted((cidr for cidr in nic.addresses), key=lambda cidr: ":" in cidr)
+    fitting = sorted(nic.addresses, key=lambda cidr: ":" in cidr)
     first = next((cidr for cidr in fitting if version in (None, 6 if ":" in cidr else 4)), None)
     if first is None or not nic.up:
         return None
@@ -84,7 +87,7 @@ def options(member: Member) -> Options:
         return Options(tuple(for_nccl), NCCL, also)
     if for_gloo and not facts.gpus:
         return Options(tuple(for_gloo[:1]), GLOO, also)
-    free = (end for end in ends if end.nic.kind not in ("loopback", "alias") and not end.interface.ip.is_link_local)
+    free = (end for end in ends if end.nic.kind not in ("loopback", "alias") and not end.address.startswith("fe80:"))
     return Options(tuple(free), also=also)
 
 
@@ -92,6 +95,12 @@ def nccl_address(member: Member, end: End) -> str:
     """NCCL_SOCKET_FAMILY can make NCCL bind another of the NIC's addresses than Gloo does."""
     version = _FAMILIES.get(member.value("NCCL_SOCKET_FAMILY"))
     return ((version and end_of(end.nic, member.facts, version)) or end).address
+
+
+def misses_pin(member: Member, end: End) -> bool:
+    """`nic` gave a subnet that the NIC is on, but not with the address that gets bound."""
+    bound = replace(end.nic, addresses=(str(end.interface),))
+    return bool(member.node.nic) and not any(_names(entry, bound) for entry in member.node.nic)
 
 
 def _bound_by_nccl(member: Member) -> list[End]:

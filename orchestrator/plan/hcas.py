@@ -28,7 +28,7 @@ _GOOD_WAYS = (
     Way("InfiniBand"),
     *(Way("Ethernet", family, routed) for routed in (False, True) for family in (gids.IPV4, gids.IPV6)),
 )
-_LAST_WAYS = (Way("InfiniBand", routed=True), Way("Ethernet", gids.LINK_LOCAL), Way("Ethernet"))
+_LAST_WAYS = (Way("Ethernet", gids.LINK_LOCAL), Way("Ethernet"))
 
 
 @dataclass

@@ -109,7 +109,10 @@ def _without_twins(
 
 def _by_subnet(choices: Mapping[str, list[End]]) -> Iterator[Ends]:
     for subnet in dict.fromkeys(end.subnet for end in next(iter(choices.values()))):
-        inside = {name: [end for end in ends if end.subnet == subnet] for name, ends in choices.items()}
+        inside = {
+            name: sorted((end for end in ends if end.subnet == subnet), key=lambda end: -(end.speed_mbps or 0))
+            for name, ends in choices.items()
+        }
         if all(inside.values()):
             for place in range(max(map(len, inside.values()))):
                 yield {name: ends[min(place, len(ends) - 1)] for name, ends in inside.items()}

@@ -39,7 +39,7 @@ class Planner:
         self.contest = Contest(
             members,
             rails if all(choice.ports for choice in self._rdma.values()) else None,
-            {name: setting.value.strip("[]") for name, setting in self._master_addrs.items()},
+            self._master_addrs,
             probing=probing,
             every_pair=every_pair,
         )
@@ -50,7 +50,7 @@ class Planner:
         port_setting = _strongest(members, "MASTER_PORT")
         shared = {
             "NNODES": Setting(str(len(members)), f"the job has {count(len(members), 'node')}"),
-            "MASTER_ADDR": Setting(network.ends[members[0].name].address, f"{members[0].name}, rank 0, on the network"),
+            "MASTER_ADDR": Setting(network.ends[members[0].name].address, f"the address of rank 0, {members[0].name}"),
             "MASTER_PORT": replace(port_setting, value=str(port))
             if port_setting
             else Setting(str(port), f"the first port from 29500 that is free on {members[0].name}"),

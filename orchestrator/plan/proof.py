@@ -15,7 +15,7 @@ EVERY_PAIR_UP_TO = 8
 _MOST_TARGETS_SHOWN = 3
 _FIREWALL = "Allow TCP between the nodes on every port: RCCL, NCCL and Gloo listen on random ones."
 _OUTCOMES = {
-    "silent": ("no answer, as when a firewall drops the packets", _FIREWALL),
+    "silent": ("no answer (a firewall, or a dead link)", _FIREWALL),
     "refused": ("refused, by a firewall or by another machine with that address", _FIREWALL),
     "no host": ("no route to host", f"Check the cable and the switch. {_FIREWALL}"),
     "no route": ("there is no route", "Add a route, or connect the nodes to one network."),
@@ -108,19 +108,16 @@ def rivals(proofs: Sequence[Proof], best: Proof, trials: Trials) -> list[Proof]:
 
 
 def refusal(proofs: Sequence[Proof], trials: Trials, pinned_by: str) -> NotReady:
-    problems = []
+    problems = {}
     for proof in proofs:
         failures = proof.failures(trials)
         shown = list(dict.fromkeys(leg.target for leg in failures))[:_MOST_TARGETS_SHOWN]
-        problems += [
-            NodeError(leg.source, proof.trouble(leg, trials[leg]), trials[leg].fix)
-            for leg in failures
-            if leg.target in shown
-        ]
+        for leg in (leg for leg in failures if leg.target in shown):
+            problems[leg] = NodeError(leg.source, proof.trouble(leg, trials[leg]), trials[leg].fix)
     what = f"the network that {pinned_by} names does not connect" if pinned_by else "no network connects"
     tried = "".join(f"\n  {proof.candidate.label}: {_extent(proof, trials)}" for proof in proofs)
     message = f"{what} all {len(proofs[0].candidate.ends)} nodes{tried}"
-    return NotReady(message, "`--no-probe` goes on without the proof.", problems)
+    return NotReady(message, "`--no-probe` goes on without the proof.", problems.values())
 
 
 def _extent(proof: Proof, trials: Trials) -> str:

@@ -38,7 +38,7 @@ def choose(members: Sequence[Member]) -> dict[str, RdmaChoice]:
     offers = [_offer(member, choices[member.name]) for member in members]
     way, selections = hcas.select(offers) or (None, offers)
     lacking = [offer.facts.name for offer in offers if not offer.ports]
-    obstacle = f"{fold(lacking)} cannot use RDMA" if lacking else "the nodes have no link layer in common"
+    obstacle = f"{fold(lacking)} cannot use RDMA" if lacking else "the nodes have no RDMA fabric in common"
     for member, offer, selection in zip(members, offers, selections, strict=True):
         choice = choices[member.name]
         if offer.pinned:
@@ -52,8 +52,8 @@ def choose(members: Sequence[Member]) -> dict[str, RdmaChoice]:
         choices[members[0].name].warnings += _doubts(way, selections)
     elif not way and any(offer.ports for offer in offers):
         fix = "`orch plan` shows why. Leave a node out with --limit, or choose sockets with `hcas: []`."
-        forced = any(offer.pinned and offer.ports for offer in offers)
-        outcome = "the job may hang: `hcas` or NCCL_IB_HCA keeps RDMA on elsewhere" if forced else _ON_SOCKETS
+        kept_on = [o.facts.name for o in offers if o.ports and choices[o.facts.name].env.get(DISABLE) != "1"]
+        outcome = f"the job may hang: their own settings keep it on for {fold(kept_on)}" if kept_on else _ON_SOCKETS
         choices[members[0].name].warnings.append(Caution(f"{obstacle}, so {outcome}", fix))
     return choices
 
@@ -67,7 +67,7 @@ def _offer(member: Member, choice: RdmaChoice) -> Selection:
     """The ports that the node could use, within what its user allows."""
     facts = member.facts
     if off := _turned_off(member):
-        choice.set(DISABLE, off.value, off.reason)
+        choice.set(off[0], off[1].value, off[1].reason)
         return Selection(facts, [], left_out={port.name: "RDMA is turned off" for port in facts.hcas})
     pin = _pin(member)
     offer = Selection(facts, list(facts.hcas), pinned=bool(pin))
@@ -81,11 +81,14 @@ def _offer(member: Member, choice: RdmaChoice) -> Selection:
     return offer
 
 
-def _turned_off(member: Member) -> Setting | None:
-    setting = member.setting(DISABLE)
+def _turned_off(member: Member) -> tuple[str, Setting] | None:
+    """The variable that keeps this node on sockets."""
+    transport, setting = member.setting("NCCL_NET"), member.setting(DISABLE)
     if member.node.hcas is not None and not (setting and setting.level == INVENTORY):
-        return None if member.node.hcas else Setting("1", "`hcas: []` turns RDMA off")
-    return setting if setting and setting.value not in ("", "0") else None
+        setting = None if member.node.hcas else Setting("1", "`hcas: []` turns RDMA off")
+    if setting and setting.value not in ("", "0"):
+        return DISABLE, setting
+    return ("NCCL_NET", transport) if transport and transport.value.lower() == "socket" else None
 
 
 def _pin(member: Member) -> Setting | None:
@@ -138,7 +141,7 @@ def _do_without(member: Member, choice: RdmaChoice, offer: Selection, obstacle: 
         choice.set(DISABLE, "1", f"{obstacle}, and all nodes must use the same transport")
     elif any(map(hcas.is_efa, present)):
         choice.set(HCA, None, "left unset: EFA is left to its network plugin")
-    elif present and not offer.ports and DISABLE not in choice.env:
+    elif present and not offer.ports and not _turned_off(member):
         choice.set(HCA, None, "left unset: no port is usable")
         closed = [offer.left_out[port.name] for port in present if port.state == "ACTIVE"]
         if closed:  # ports without a cable are common, and no cause for alarm

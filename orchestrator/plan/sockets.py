@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_interface
@@ -13,7 +14,7 @@ from orchestrator.plan.facts import Nic
 from orchestrator.plan.model import Caution
 from orchestrator.plan.networks import Candidate, speed_words
 from orchestrator.plan.proof import Leg, Proof, Trials
-from orchestrator.plan.settings import Member
+from orchestrator.plan.settings import Member, Setting
 from orchestrator.text import count
 
 
@@ -34,7 +35,7 @@ class Contest:
         self,
         members: Sequence[Member],
         rails: Mapping[str, set[str]] | None,
-        master_addrs: Mapping[str, str],
+        master_addrs: Mapping[str, Setting],
         *,
         probing: bool = True,
         every_pair: bool = False,
@@ -44,13 +45,15 @@ class Contest:
         self._members = members
         self._rdma = rails is not None
         self._ruled_out: dict[str, str] = {}
+        self._to_master = {
+            Leg(name, members[0].name, setting.value.strip("[]")): setting for name, setting in master_addrs.items()
+        }
         machines: dict[object, int] = {}
         places = {member.name: machines.setdefault(member.machine, len(machines)) for member in members}
         if len(machines) > 1:
             ranked, self._ruled_out = networks.candidates(members, self.options, rails, probing)
             pairs = [(a, b) for a, b in proof.pairs(list(places), every_pair) if places[a] != places[b]]
-            to_master = [Leg(name, members[0].name, address) for name, address in master_addrs.items()]
-            self.proofs = [Proof(found, self._legs(found, pairs, to_master)) for found in ranked]
+            self.proofs = [Proof(found, self._legs(found, pairs)) for found in ranked]
 
     def decide(self, trials: Trials | None) -> NetworkChoice:
         """Without trials, the best is taken on trust. Raises NotReady if they prove none."""
@@ -60,7 +63,7 @@ class Contest:
         best = self.proofs[0] if trials is None else proof.winner(self.proofs, trials)
         results = trials or {}
         if best is None:
-            raise proof.refusal(self.proofs, results, pinned_by)
+            raise self._wrong_master(results) or proof.refusal(self.proofs, results, pinned_by)
         others = [other for other in self.proofs if other is not best]
         rejected = {other.candidate.label: self._why_not(other, best, results) for other in others}
         rejected.update((label, why) for label, why in self._ruled_out.items() if label != best.candidate.label)
@@ -69,13 +72,26 @@ class Contest:
         warnings = self._doubts(best, others, results, rejected)
         return NetworkChoice(best.candidate.label, best.candidate.ends, reason, trials is not None, rejected, warnings)
 
-    def _legs(self, found: Candidate, pairs: list[tuple[str, str]], to_master: list[Leg]) -> tuple[Leg, ...]:
+    def _legs(self, found: Candidate, pairs: list[tuple[str, str]]) -> tuple[Leg, ...]:
         bound = {}
         for member in self._members:
             end = found.ends[member.name]
             bound[member.name] = (end.address, endpoints.nccl_address(member, end), *self.options[member.name].also)
         legs = [Leg(source, target, address) for source, target in pairs for address in bound[target]]
-        return tuple(dict.fromkeys(legs + to_master))
+        return tuple(dict.fromkeys([*legs, *self._to_master]))
+
+    def _wrong_master(self, trials: Trials) -> NotReady | None:
+        """Where a network would do but for the user's MASTER_ADDR, that is the one thing to say."""
+        for each in self.proofs:
+            failures = each.failures(trials)
+            if failures and all(leg in self._to_master for leg in failures):
+                setting = self._to_master[failures[0]]
+                return NotReady(
+                    f"MASTER_ADDR={setting.value} ({setting.reason}) does not lead to rank 0",
+                    "Correct it, or remove it and orch finds an address.",
+                    [NodeError(leg.source, each.trouble(leg, trials[leg])) for leg in failures],
+                )
+        return None
 
     def _on_one_machine(self) -> NetworkChoice:
         ends = {}
@@ -119,12 +135,33 @@ class Contest:
         for name in dict.fromkeys(leg.source for leg in best.detours(trials)):
             message = f"traffic for {chosen.label} leaves by another NIC than {chosen.ends[name].nic.name}"
             warnings.append(Caution(message, "`ip route get ADDRESS` shows the route.", (name,)))
-        faster = [o.candidate for o in others if o.candidate.flaws["speed"] < chosen.flaws["speed"]]
-        missed = next((found for found in faster if not found.flaws["virtual"]), None)
-        if missed and not self._rdma:
-            message = f"the faster network {missed.label} is not used: {rejected[missed.label]}"
+        for member in self._members:
+            end = chosen.ends[member.name]
+            if endpoints.misses_pin(member, end):
+                message = f"the libraries bind the first address of {end.nic.name}, which is in {end.subnet}"
+                warnings.append(Caution(message, "Put the address that `nic` means first.", (member.name,)))
+        missed = [] if self._rdma else [label for label in self._missed(best, others, trials) if label in rejected]
+        for label in missed[:1]:
+            message = f"the network {label} would be better than {chosen.label}, but {rejected[label]}"
             warnings.append(Caution(message, "Repair it, or choose a network with `nic`."))
         return tuple(warnings)
+
+    def _missed(self, best: Proof, others: Sequence[Proof], trials: Trials) -> list[str]:
+        """Networks that are faster, or that rank higher and work in part. One that is merely dead is no news."""
+        speed = -best.candidate.flaws["speed"]
+        missed = []
+        for other in others:
+            works = any(trials[leg].outcome in ("ok", "stalled") for leg in other.legs if leg in trials)
+            ahead = other.candidate.standing < best.candidate.standing
+            if not other.candidate.flaws["virtual"] and (-other.candidate.flaws["speed"] > speed or (ahead and works)):
+                missed.append(other.candidate.label)
+        fast = Counter(
+            subnet
+            for allowed in self.options.values()
+            for subnet in {end.subnet for end in allowed.ends if not end.virtual and (end.speed_mbps or 0) > speed}
+        )
+        size = len(self.options)  # a fast network that most nodes have has probably lost a link
+        return missed + [subnet for subnet in self._ruled_out if size / 2 <= fast[subnet] < size]
 
 
 def _options(members: Sequence[Member]) -> dict[str, Options]:
