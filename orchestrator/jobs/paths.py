@@ -39,11 +39,13 @@ def mentions(template: Template, scope: Scope) -> Iterator[Mention]:
             yield from (Mention(param, one) for one in (value if param.many else [value]) if one)
 
 
-def missing(wanted: list[Mention], node: str, disks: Mapping[str, Disk]) -> Iterator[tuple[str, NodeError]]:
+def missing(
+    wanted: list[Mention], node: str, workdir: str | None, disks: Mapping[str, Disk]
+) -> Iterator[tuple[str, NodeError]]:
     """Each absent path's last part, and the complaint."""
     for mention in wanted:
         if mention.param.type != "output" and mention.is_path(disks) and mention.path not in disks[node].present:
-            where = "" if mention.path.startswith(("/", "~")) else f" in {disks[node].workdir}"
+            where = "" if mention.path.startswith(("/", "~")) else f" in {workdir or '~'}"
             fix = "Copy it there or list it under `sync`. In a container, it must be inside a volume."
             error = NodeError(node, f"params.{mention.param.name}: there is no {mention.path}{where}", fix)
             yield posixpath.basename(mention.path.rstrip("/")), error

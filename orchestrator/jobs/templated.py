@@ -69,7 +69,8 @@ class Preparation:
             return {}
 
     def _require_paths(self, wanted: Mapping[str, list[paths.Mention]], seen: Mapping[str, Disk]) -> None:
-        absent = [found for name in seen for found in paths.missing(wanted[name], name, seen)]
+        workdirs = {session.name: session.node.workdir for session in self.fleet}
+        absent = [found for name in seen for found in paths.missing(wanted[name], name, workdirs[name], seen)]
         self._warn([error for part, error in absent if part in (self.job.setup or "")], ", unless `setup` makes it")
         problems = [error for part, error in absent if part not in (self.job.setup or "")]
         if problems and self.dry_run:

@@ -1,4 +1,6 @@
+import os
 import re
+import signal
 
 import pytest
 
@@ -20,8 +22,8 @@ def test_ms_swift_is_killed_and_resumes_on_hosts_with_separate_disks(two_hosts):
     up = two_hosts.spawn("up")
     up.wait_for_output("'global_step/max_steps': '3/8'", timeout=PATIENCE)
     assert not (second.home / "job/out/checkpoint-2/trainer_state.json").exists()
-    second.kill()
-    second.revive()
+    [worker] = [process for process in second.processes() if re.search(r" -u \S+/cli/sft\.py", process.command)]
+    os.kill(worker.pid, signal.SIGKILL)
     done = up.wait(timeout=PATIENCE).expect(0)
 
     resumed = int(re.search(r"Resuming from \S+/checkpoint-(\d+)", done.stderr)[1])
