@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
-import re
-import sys
-from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from orchestrator.cli import console, options
 from orchestrator.errors import InputError, NotReady
-from orchestrator.text import count, printable
-
-if TYPE_CHECKING:
-    from orchestrator.jobs.execute import Result
+from orchestrator.text import count
 
 TAKES_TRAILING_WORDS = True
 _JOB, _SUDO = "The job's environment", "Another user"
-_LONGEST_LINE = 1 << 16
-_MOST_ROOM_FOR_NAMES = 24
 
 
 def command(
@@ -54,16 +45,14 @@ def command(
 
     One word after `--` is shell text; several words reach the program untouched.
 
+    \b
     Examples:
-
       orch exec -- uptime
-
       orch exec -l gpu01,gpu02 -- 'dmesg | tail -3'
-
       orch exec --become --stream -- apt-get install -y htop
-
       orch exec --in-job -- python -c 'import torch; print(torch.__version__)'
     """
+    from orchestrator.cli import exec_view
     from orchestrator.inventory.load import load
     from orchestrator.jobs import execute
     from orchestrator.jobs import sync as syncing
@@ -92,7 +81,7 @@ def command(
         syncing.check(job)
     access = options.access(accept_new, ask_pass)
     password = _sudo_password() if ask_become_pass else None
-    lines = _Lines([node.name for node in nodes])
+    lines = exec_view.Lines([node.name for node in nodes])
     with Connector(access, reporter) as connector:
         connected = connector.try_connect(nodes)
         fleet = Fleet(connected.results.values())
@@ -112,12 +101,12 @@ def command(
     results = [ran.get(node.name) or execute.Result.of_error(connected.errors[node.name]) for node in nodes]
     lines.finish()
     if as_json:
-        console.show_json({"nodes": [_to_json(result) for result in results]})
+        console.show_json({"nodes": [exec_view.to_json(result) for result in results]})
     elif not stream:
-        _show_folded(results)
+        exec_view.show_folded(results)
     if not fleet:
         raise NotReady("no node can be reached", problems=connected.errors.values())
-    _show_summary(results, always=stream)
+    exec_view.show_summary(results, always=stream)
     raise typer.Exit(130 if execution.interrupted else int(any(result.state != "succeeded" for result in results)))
 
 
@@ -138,87 +127,3 @@ def _sudo_password() -> str:
         return getpass.getpass("sudo password: ")
     except EOFError:
         raise InputError("no password was typed") from None
-
-
-def _to_json(result: Result) -> dict[str, Any]:
-    return {
-        "name": result.name,
-        "state": result.state,
-        "exit_code": result.exit_code,
-        "stdout": result.stdout,
-        "stderr": result.stderr,
-        "truncated": result.truncated,
-        "seconds": round(result.seconds, 3),
-        "error": result.error and result.error.message,
-        "fix": result.error and result.error.fix or None,
-    }
-
-
-def _safe(line: str) -> str:
-    """What a terminal would be left showing of the line, with only its colours."""
-    text = printable(line.rstrip("\r").rpartition("\r")[2], colour=console.has_colour(sys.stdout))
-    return f"{text}\x1b[0m" if "\x1b" in text else text
-
-
-def _ending(result: Result) -> str:
-    return f"exit {result.exit_code}" if result.state == "failed" else result.state.replace("-", " ")
-
-
-def _show_folded(results: Sequence[Result]) -> None:
-    """The commonest answer first, so that the odd ones are left on the screen."""
-    from orchestrator.hosts import fold
-
-    answers: dict[tuple[str, str, str], list[Result]] = {}
-    for result in results:
-        if not result.error or result.stdout or result.stderr:
-            answers.setdefault((_ending(result), result.stdout, result.stderr), []).append(result)
-    for (ending, stdout, stderr), group in sorted(answers.items(), key=lambda item: -len(item[1])):
-        names = fold([result.name for result in group]) + (f" ({len(group)})" if len(group) > 1 else "")
-        notes = [ending] * (ending != "succeeded") + ["no output"] * (not stdout and not stderr)
-        notes += ["only the end is kept; --stream shows all"] * group[0].truncated
-        style = "green" if ending == "succeeded" else "red"
-        print(console.paint(f"== {names}", f"bold {style}") + (f": {', '.join(notes)}" if notes else ""))
-        for text in filter(None, (stdout, stderr)):
-            print("\n".join(map(_safe, text.removesuffix("\n").split("\n"))))
-
-
-def _show_summary(results: Sequence[Result], always: bool) -> None:
-    from orchestrator.hosts import fold
-
-    sys.stdout.flush()
-    bad = [result for result in results if result.state != "succeeded"]
-    if not bad and not always:
-        return
-    endings: dict[str, list[str]] = {}
-    for result in bad:
-        if not result.error:
-            endings.setdefault(_ending(result), []).append(result.name)
-    lines = [f"Succeeded on {len(results) - len(bad)} of {count(len(results), 'node')}"]
-    lines += [f"  {console.paint(fold(names), 'bold', sys.stderr)}: {ending}" for ending, names in endings.items()]
-    console.reporter.write("\n".join(lines + console.problem_lines([r.error for r in bad if r.error])))
-
-
-class _Lines:
-    """Prints whole lines as they arrive, each after its node's name."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._room = min(max(map(len, names)), _MOST_ROOM_FOR_NAMES)
-        self._decoders: dict[tuple[str, str], codecs.IncrementalDecoder] = {}
-        self._unfinished: dict[tuple[str, str], str] = {}
-
-    def hear(self, name: str, stream: str, data: bytes, final: bool = False) -> None:
-        key = name, stream
-        decoder = self._decoders.setdefault(key, codecs.getincrementaldecoder("utf-8")("backslashreplace"))
-        *lines, rest = (self._unfinished.get(key, "") + decoder.decode(data, final)).split("\n")
-        rest = re.sub(r"^.*\r(?=[^\r])", "", rest)  # a progress bar is shown once, as it ends
-        if rest and (final or len(rest) > _LONGEST_LINE):
-            lines, rest = [*lines, rest], ""
-        self._unfinished[key] = rest
-        prefix = console.paint(f"{name:{self._room}} |", "cyan")
-        with console.reporter.paused():
-            sys.stdout.write("".join(f"{prefix} {_safe(line)}\n" for line in lines))
-            sys.stdout.flush()
-
-    def finish(self) -> None:
-        for name, stream in list(self._unfinished):
-            self.hear(name, stream, b"", final=True)

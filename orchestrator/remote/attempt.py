@@ -15,8 +15,7 @@ from orchestrator.remote.access import Failure
 T = TypeVar("T")
 CONNECT_SECONDS = 15.0
 LOGIN_SECONDS = 60.0
-_RETRY_PAUSES = (0.1, 0.3, 0.6, 1.2)
-_LOOK_SECONDS = 0.25
+_RETRY_PAUSES = (0.1, 0.3, 0.6, 1.2, 2.5, 4.0)
 
 
 class Dropped(Failure):
@@ -36,6 +35,7 @@ class Attempt:
         self._closers: list[Callable[[], object]] = []
         self._lock = threading.Lock()
         self._abandoned = threading.Event()
+        self._news = threading.Event()  # for `run`: a nearer deadline, the end of the work, or abandonment
 
     @property
     def seconds_left(self) -> float:
@@ -45,7 +45,9 @@ class Attempt:
         """What follows may take `seconds`; after that, this is the explanation."""
         if self._abandoned.is_set():
             raise self._step[1]
-        self._step = min(self._end, time.monotonic() + seconds), Failure(message, fix)
+        before, self._step = self._step[0], (min(self._end, time.monotonic() + seconds), Failure(message, fix))
+        if self._step[0] < before:
+            self._news.set()
 
     def own(self, close: Callable[[], object]) -> None:
         """`close` is called if the attempt fails. It must not block."""
@@ -59,6 +61,7 @@ class Attempt:
     def abandon(self) -> None:
         with self._lock:
             self._abandoned.set()
+        self._news.set()
         self._close_all()
 
     def run(self, work: Callable[[], T]) -> T:
@@ -71,15 +74,16 @@ class Attempt:
                 results.append(self._with_retries(work))
             except Exception as error:
                 errors.append(error)
+            self._news.set()
 
-        worker = threading.Thread(target=guarded, daemon=True)
-        worker.start()
+        threading.Thread(target=guarded, daemon=True).start()
         try:
-            while worker.is_alive():
+            while not results and not errors:
                 deadline, failure = self._step
                 if time.monotonic() >= deadline or self._abandoned.is_set():
                     raise failure
-                worker.join(min(_LOOK_SECONDS, deadline - time.monotonic()))
+                self._news.wait(min(LOGIN_SECONDS, deadline - time.monotonic()))
+                self._news.clear()
             if errors:
                 raise errors[0]
         except BaseException:
@@ -93,7 +97,7 @@ class Attempt:
                 return work()
             except Dropped as dropped:
                 self._close_all()
-                self.step(2 * pause + 1, dropped.message, dropped.fix)
+                self.step(math.inf, dropped.message, dropped.fix)
                 self._abandoned.wait(pause * random.uniform(0.5, 1.5))
         return work()
 

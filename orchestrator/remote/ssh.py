@@ -101,7 +101,7 @@ class Ssh:
         seconds = target.connect_timeout or CONNECT_SECONDS
         transport = self._jump_host(jump, attempt)
         silence = causes.no_answer(target.port)
-        attempt.step(seconds + 1, silence.message, silence.fix)
+        attempt.step(seconds + CONNECT_SECONDS, silence.message, silence.fix)
         seconds = min(seconds, attempt.seconds_left - 0.2)
         reads = transport.sock.reads
         try:

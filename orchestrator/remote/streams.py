@@ -6,6 +6,7 @@ close wakes their reader, so 200 idle connections cost nothing.
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import threading
@@ -130,7 +131,7 @@ def by_tcp(target: Target, attempt: Attempt) -> Pipe:
     errors: list[str] = []
     for family, kind, protocol, _, address in addresses:
         silence = causes.no_answer(target.port)
-        attempt.step(seconds + 1, silence.message, silence.fix)
+        attempt.step(math.inf, silence.message, silence.fix)
         try:
             connection = socket.socket(family, kind, protocol)
             attempt.own(TcpPipe(connection).close)
@@ -139,6 +140,7 @@ def by_tcp(target: Target, attempt: Attempt) -> Pipe:
         except OSError as error:
             errors.append(str(error.strerror or error))
             continue
+        attempt.step(math.inf, "timed out after the connection was made", "Check this machine's load.")
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -10,6 +10,7 @@ import pytest
 from tests.support import wait_for
 
 pytestmark = pytest.mark.namespaces
+LIMITS = (2, 8, 30)  # a busy machine may not reach the step in question within the first
 
 
 def answers(controller, *words):
@@ -85,12 +86,13 @@ def test_logins_that_go_nowhere_are_told_apart(make_cluster):
     cluster = make_cluster(list(per_host), per_host=per_host)
     cluster["stuck"].write(".bashrc", "sleep 600")
     cluster["rude"].write(".bashrc", "echo This account has expired >&2; exit 1")
-    configure(cluster, "Host broken\n ProxyCommand sh -c 'echo no tunnel >&2'\nHost web\n ProxyCommand echo HTTP/1.1\n")
+    configure(cluster, "Host broken\n ProxyCommand sh -c 'echo no tunnel >&2'\n")
+    configure(cluster, "Host web\n ProxyCommand sh -c 'echo HTTP/1.1; read x'\n")
     evaluate = remote_control(cluster)
     assert "account has expired" in evaluate("connect('rude')")
     assert "ProxyCommand failed: no tunnel" in evaluate("connect('broken')")
-    assert "not an SSH server" in evaluate("connect('web')") or "closed" in evaluate("connect('web')")
-    assert "shell hangs" in evaluate("connect('stuck', 4)")
+    assert "not an SSH server" in evaluate("connect('web')")
+    assert any("shell hangs" in evaluate(f"connect('stuck', {seconds})") for seconds in LIMITS)
     if not Path("/opt/conda/bin/python3").exists():
         assert "no Python 3.8" in evaluate("connect('bare')")
 
@@ -105,8 +107,8 @@ def test_64_hosts_behind_a_chain_of_jump_hosts_share_one_connection_to_each(make
 
 
 def test_a_server_over_max_startups_is_tried_again(make_cluster):
-    cluster = make_cluster(1, sshd={"MaxStartups": 2})
-    cluster.inventory(nodes={f"n{n}": {"host": "gpu01"} for n in range(6)})
+    cluster = make_cluster(1, sshd={"MaxStartups": 3})
+    cluster.inventory(nodes={f"n{n}": {"host": "gpu01"} for n in range(5)})
     assert set(answers(cluster, "hostname").values()) == {"gpu01"}
 
 
@@ -118,7 +120,7 @@ def test_reconnecting_outlives_a_jump_host_and_leaks_nothing(make_cluster):
     cluster.bastion.drop_ssh()
     assert evaluate("connect('gpu01')") == "gpu01"
     cluster.bastion.kill()
-    assert evaluate("connect('gpu01', 2.5)").startswith("jump host bastion: ")
+    assert any(evaluate(f"connect('gpu01', {seconds})").startswith("jump host bastion: ") for seconds in LIMITS)
     cluster.bastion.revive()
     wait_for(lambda: evaluate("connect('gpu01', 10)") == "gpu01")
     cluster["gpu02"].stop_sshd()

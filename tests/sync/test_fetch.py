@@ -55,3 +55,18 @@ def test_a_listing_that_points_outside_is_refused(fleet_in, tmp_path, monkeypatc
     monkeypatch.setattr(fleet["a"], "call", lambda op, **args: listing)
     assert "refused" in fetch(fleet, "f", tmp_path / "got").errors["a"].message
     assert harvest(tmp_path) == {"w/f": "text"}
+
+
+def test_a_runs_results_come_back_and_are_not_synced_out_again(make_cluster):
+    cluster = make_cluster(2)
+    cluster.write("train.sh", 'if [ "$NODE_RANK" = 0 ]; then mkdir -p out; echo 0.5 > out/loss; fi')
+    cluster.inventory(job={"command": "sh train.sh", "workdir": "~/w", "sync": ["."]})
+    cluster.orch("up").expect(0)
+    answer = cluster.orch("fetch", "out", "--json").expect(0).json()
+    assert [node["state"] for node in answer["nodes"]] == ["fetched", "absent"]
+    assert harvest(cluster.cwd / "fetched" / answer["run"]) == {"gpu01/out/loss": "0.5\n"}
+    assert "no node has out" in cluster.orch("fetch", "out", "--node", "gpu02").expect(1).stderr
+    cluster.orch("exec", "--sync", "--", "test ! -e w/fetched/*/gpu01").expect(0)
+    cluster["gpu02"].stop_sshd()
+    result = cluster.orch("fetch", "out/loss", answer["run"], "--out", "got").expect(1)
+    assert "got/gpu01  1 file, 1 copied (4 B)" in result.stdout and "gpu02" in result.stderr
