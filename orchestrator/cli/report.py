@@ -35,18 +35,18 @@ def command(
     """Write one HTML file about a run or a benchmark. It opens offline, and secrets are masked.
 
     \b
-    orch report
-    orch report llama-sft --out report.html
-    orch report bench-last
+    Examples:
+      orch report
+      orch report llama-sft --out report.html
+      orch report bench-last
     """
     from orchestrator.report.page import render
-    from orchestrator.run.contact import Contact
 
     if out == "-" and as_json:
         raise InputError("--json and --out - both write to stdout", "Give --out a file.")
     if out and not (folder := Path(out).expanduser().parent).is_dir():
         raise InputError(f"{folder}: no such folder", "Create it, or give --out another place.")
-    with Contact(lambda: options.access(accept_new, ask_pass), console.reporter) as contact:
+    with options.contact(accept_new, ask_pass) as contact:
         name, page = _page(reference, inventory, contact)
     html = render(page).encode(errors="replace")
     if out == "-":
@@ -76,7 +76,6 @@ def _page(reference: str | None, inventory: str | None, contact: Contact) -> tup
         return result.id, bench_page(result)
     run = lookup.find(reference, inventory, contact)
     missing = contact.pull_logs(run)
-    for error in missing[:3]:
-        console.reporter.warn(f"{error.node}: {error.message}; its part of the report may be incomplete")
+    options.warn_of_missing_logs(missing)
     with console.reporter.phase("Reading the logs"):
         return run.id, run_page(run, [error.node for error in missing])

@@ -39,9 +39,10 @@ def command(
     With --json, or into a pipe, it prints once.
 
     \b
-    orch top
-    orch top --limit gpu17
-    orch top --once --json
+    Examples:
+      orch top
+      orch top --limit gpu17
+      orch top --once --json
     """
     from orchestrator.cli import top_view
     from orchestrator.inventory.load import load
@@ -86,7 +87,8 @@ def _watch(monitor: Monitor) -> None:
                 lines = top_view.draw(monitor.snapshot(), size.columns, size.lines)
                 if (lines, size) != shown:
                     shown = lines, size
-                    print("\x1b[H" + "\n".join(f"\x1b[K{line}" for line in lines) + "\x1b[J", end="", flush=True)
+                    above = "".join(f"\x1b[K{line}\n" for line in lines[:-1])
+                    print(f"\x1b[H{above}\x1b[J{lines[-1]}", end="", flush=True)
                 if _asked_to_leave(0.5):
                     return
     finally:

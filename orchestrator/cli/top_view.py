@@ -11,7 +11,7 @@ from orchestrator.cli.console import paint
 from orchestrator.report.usage import Gpu, Traffic, Usage, progress_of, total
 from orchestrator.text import count, printable
 
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆▇▇"  # full blocks would join with those of the row above
 _BARS = 8
 _ROOM_BESIDE_NAME = 65
 _MOST_NOTES = 4

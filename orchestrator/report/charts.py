@@ -80,7 +80,7 @@ def timeline(spans: Sequence[Span]) -> Figure:
             }
         )
     yaxis = {"type": "category", "categoryarray": rows, "autorange": "reversed", "ticklabelstandoff": 6}
-    layout = {"height": 84 + 30 * len(rows), "barmode": "overlay", "showlegend": True}
+    layout = {"height": 76 + 30 * len(rows), "barmode": "overlay", "showlegend": True}
     return {"data": data, "layout": {**layout, "xaxis": {"type": "date", "showgrid": True}, "yaxis": yaxis}}
 
 
@@ -93,7 +93,7 @@ def link_map(nodes: Sequence[str], busbw: Sequence[Sequence[float | None]]) -> F
     trace: dict[str, Any] = {"x": [_label(node) for node in nodes], "colorscale": _SLOW_TO_FAST, "xgap": 2}
     if len(nodes) <= 12:
         trace["text"] = [["" if value is None else f"{value:.3g}" for value in row] for row in busbw]
-        trace["texttemplate"] = "%{text}"
+        trace |= {"texttemplate": "%{text}", "textfont": {"color": "#10141c"}}
     return _heat_map(nodes, busbw, trace, {"type": "category"}, " GB/s", row_height=36)
 
 
@@ -110,7 +110,7 @@ def _heat_map(
     bar = {"thickness": 10, "outlinewidth": 0, "ticksuffix": unit}
     data = {**common, "y": [_label(row) for row in rows], "z": values, "colorbar": bar, **trace}
     layout = {
-        "height": max(160, min(900, 60 + row_height * len(rows))),
+        "height": max(160, min(900, 70 + row_height * len(rows))),
         "xaxis": {**xaxis, "showgrid": False},
         "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False},
     }

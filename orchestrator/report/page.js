@@ -1,12 +1,13 @@
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
-const axis = { gridcolor: colour("--line"), linecolor: colour("--line"), zeroline: false, automargin: true };
+const line = colour("--line");
+const axis = { gridcolor: line, linecolor: line, zeroline: false, automargin: true, ticklabelstandoff: 4 };
 const template = {
   layout: {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("--soft") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     colorway: ["#3b74e0", "#e08a1e", "#1f9d76", "#a45ee5", "#d6456b", "#1aa3c4", "#8a8f2a", "#7d8597"],
-    margin: { l: 12, r: 16, t: 12, b: 12 },
+    margin: { l: 12, r: 16, t: 24, b: 46 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     xaxis: axis,
     yaxis: axis,

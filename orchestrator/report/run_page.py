@@ -61,7 +61,8 @@ def _secrets(run: Run, plan: Plan | None) -> Iterator[str]:
     job = run.cluster.job
     yield from (os.environ.get(name, "") for name in job.secrets)
     yield from values_in(f"{_command(job)}\n{job.setup or ''}")
-    for env in (job.params, *(node.env for node in (*run.cluster.nodes, *(plan.nodes if plan else ())))):
+    planned = [node.env for node in plan.nodes] if plan else []
+    for env in (job.params, *planned, *(node.env for node in run.cluster.nodes)):
         yield from (str(value) for name, value in env.items() if looks_secret(name))
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 import socket
 import subprocess
 import tracemalloc
@@ -244,3 +245,15 @@ def test_the_one_rank_that_did_not_time_out_is_named():
         node("failed", raised(TIMED_OUT, 2) + CLOSING + died(1) + summary),
     )
     assert (verdict.node, verdict.rank, verdict.victims, verdict.everywhere) == ("gpu1", 3, ["gpu0"], False)
+
+
+def test_any_mixture_of_lines_gives_a_failed_run_one_verdict():
+    pool = [line for nodes, _ in CASES.values() for each in nodes for _, line in each["lines"]]
+    pool += ["Failures:", "", "\r", "rank 0/1", "step 1 loss nan", "Killed", "Exception ignored in: x"]
+    chance = random.Random(1)
+    for _ in range(300):
+        states = ["failed", *chance.choices(["failed", "stopped", "succeeded", "lost", "running", "unknown"], k=2)]
+        logs = [[line[: chance.choice([30, 300, 300])] for line in chance.choices(pool, k=8)] for _ in states]
+        codes = chance.choices([1, 3, -9, 137, 143, -6], k=3)
+        verdict = why(*(node(state, log, exit_code=code) for state, log, code in zip(states, logs, codes, strict=True)))
+        assert verdict.cause and verdict.evidence and verdict.fix
