@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -5,7 +6,8 @@ import pytest
 from orchestrator.files import shipped
 from orchestrator.inventory.load import load
 from orchestrator.jobs.prepare import check
-from tests.jobs.kit import plan_of, scope_of
+from tests.jobs.kit import job_of, plan_of, scope_of
+from tests.support import CHECKOUT
 
 EXAMPLES = {
     "mi300x-roce": (2, "megatron sft --model Qwen/Qwen3.5-35B-A3B"),
@@ -32,3 +34,20 @@ def test_each_example_loads_and_renders(name):
 def test_megatron_on_two_amd_nodes_takes_ten_lines():
     lines = (shipped("inventories") / "mi300x-roce.yml").read_text().splitlines()
     assert len([line for line in lines if not line.startswith("#")]) <= 10
+
+
+def yaml_blocks(page):
+    return re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["templates.md", "walkthrough.md"])
+def test_the_jobs_in_the_docs_fit_two_nodes(tmp_path, stage, page):
+    (tmp_path / "job.yml").write_text(yaml_blocks(page)[0])
+    job = load("a.example,b.example", job_file=tmp_path / "job.yml").job
+    assert stage.run(job)["--gradient_accumulation_steps"] == "4"
+
+
+def test_the_template_in_the_docs_works(tmp_path, stage):
+    (tmp_path / "mine.yml").write_text(yaml_blocks("templates.md")[1])
+    seen = stage.run(job_of("mine.yml", "--seed", "1", base_dir=tmp_path, config="a b.json"))
+    assert seen.words == ["torchrun", "pretrain.py", "--config", "a b.json", "--shards", "8", "--seed", "1"]
