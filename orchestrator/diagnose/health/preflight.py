@@ -1,0 +1,79 @@
+"""The checks before every start. They read only the facts that planning gathered, and repeat no warning of the plan.
+
+None of them refuses: each fault here spares some jobs, and orch cannot know what a command does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from orchestrator.diagnose.health import basics, drift
+from orchestrator.diagnose.health.model import SKIPPED, WARN, Answer, Answers, folded
+from orchestrator.events import Reporter
+from orchestrator.hosts import fold
+from orchestrator.inventory.model import Job
+from orchestrator.plan.facts import Facts
+from orchestrator.plan.model import NodePlan, Plan
+from orchestrator.text import size
+
+_NOTE = SKIPPED  # said, but not as a warning
+_CLOSED = ("ibv_devices does not list", "the job cannot open")
+
+
+def preflight(facts: dict[str, Facts], plan: Plan, job: Job, reporter: Reporter) -> None:
+    warned = {name for warning in plan.warnings if any(s in warning.message for s in _CLOSED) for name in warning.nodes}
+    answers = [
+        (node.name, answer)
+        for node in plan.nodes
+        for answer in _of_node(facts[node.name], node, job, len(plan.nodes) > 1, node.name in warned)
+    ]
+    for finding in folded("", [*answers, *_between_nodes(facts, plan, job)]):
+        if finding.level == WARN:
+            reporter.warn(f"{fold(finding.nodes)}: {finding.message}", finding.fix)
+        elif finding.level == _NOTE:
+            reporter.note(f"{fold(finding.nodes)}: {finding.message} {finding.fix}")
+
+
+def _of_node(facts: Facts, node: NodePlan, job: Job, several: bool, verbs_warned: bool) -> Answers:
+    host = facts.host
+    found = [*basics.logind(facts), *basics.variables(facts, basics.settings(facts, node.env))]
+    if not (job.container and job.container.name):  # one that orch starts has the host's /dev/shm
+        found += basics.shm(host.shm_bytes, host.shm_free_bytes) if node.gpus or _on_torch(facts, job) else ()
+    if node.gpus:
+        found += basics.iommu(facts)
+    if several and not verbs_warned and any(why.startswith(_CLOSED) for why in node.left_out.values()):
+        found += basics.verbs(facts)
+    yield from (answer for answer in found if answer.level == WARN)
+    if several and node.rdma and (not job.container or job.container.runtime == "podman"):  # Docker's daemon is root
+        yield from _memlock(facts)
+
+
+def _on_torch(facts: Facts, job: Job) -> bool:
+    return bool(job.template or facts.job.torch_version) or "torchrun" in str(job.command)
+
+
+def _memlock(facts: Facts) -> Iterator[Answer]:
+    """A job starts with its soft limit raised to the hard one."""
+    limit = facts.host.memlock_hard
+    for answer in basics.memlock(limit):
+        if answer.level == WARN and facts.host.uid == 0:
+            yield Answer(
+                _NOTE, f"memlock is {size(limit or 0)}, which binds root if it lacks CAP_IPC_LOCK.", answer.fix
+            )
+        elif answer.level == WARN:
+            yield answer
+
+
+def _between_nodes(facts: Mapping[str, Facts], plan: Plan, job: Job) -> drift.Said:
+    members = {node.name: facts[node.name] for node in plan.nodes}
+    settings = {node.name: basics.settings(facts[node.name], node.env) for node in plan.nodes}
+    for node in plan.nodes:  # the plan sets this one node by node, and warns of it
+        settings[node.name].pop("NCCL_IB_DISABLE", None)
+    yield from drift.collective_settings(settings)
+    torches = drift.of(members, drift.torch)
+    alike = len(set(torches.values()) - {""}) < 2
+    yield from drift.compare(drift.of(members, drift.library) if alike else torches, drift.SAME_TORCH)
+    if any(node.gpus for node in plan.nodes):
+        yield from drift.compare(drift.of(members, drift.driver), "Install one version everywhere.")
+        if not job.container:
+            yield from drift.compare(drift.of(members, drift.rocm), "Install one version everywhere: `orch play rocm`.")
