@@ -122,5 +122,7 @@ def _conf(files: dict[str, str], library: str, chosen: str) -> dict[str, dict[st
     for path, text in files.items():
         in_home = os.path.basename(path).startswith(".")
         if path == chosen or (path.endswith(names) and not (chosen and in_home)):
-            read[path] = dict(reversed(re.findall(r"^([NR]CCL_\w+)=(.*)$", text, re.MULTILINE)))  # the first line wins
+            read[path] = dict(
+                reversed(re.findall(r"^([NR]CCL_\w+)=(.*?)\r?$", text, re.MULTILINE))
+            )  # the first line wins
     return read

@@ -144,6 +144,8 @@ class _Attempt:
                     return
             except (EOFError, ConnectionResetError, BrokenPipeError):
                 self.outcome = "stranger"
+            except TimeoutError:
+                pass  # the kernel gave up first; how far the call got says more than that
             except OSError as error:
                 self.outcome = _OUTCOMES.get(error.errno or 0) or str(error.strerror or error)
 

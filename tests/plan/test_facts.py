@@ -115,7 +115,7 @@ def test_the_librarys_version_is_known_only_where_the_job_runs_that_python(packa
 
 
 def test_each_library_reads_its_own_conf_files(tmp_path):
-    files = {"/h/.rccl.conf": "# NCCL_A=0\nNCCL_A=1\n", "/etc/rccl.conf": "NCCL_A==2", "/etc/nccl.conf": "NCCL_A=3"}
+    files = {"/h/.rccl.conf": "# NCCL_A=0\r\nNCCL_A=1\r\n", "/etc/rccl.conf": "NCCL_A==2", "/etc/nccl.conf": "NCCL_A=3"}
     amd = assembled(mi300x(1, 0).build(tmp_path / "amd"), view={"files": files})
     assert list(amd.job.conf.values()) == [{"NCCL_A": "1"}, {"NCCL_A": "=2"}]
     nvidia = assembled(h100(1, 0).build(tmp_path / "nvidia"), view={"files": files})
