@@ -1,0 +1,77 @@
+# LLaMA-Factory, DeepSpeed and flash-attn, in the venv of pytorch
+- import_playbook: parts/packages.yml
+  vars: {packages: [git, build-essential]}
+
+- import_playbook: pytorch.yml
+
+- name: LLaMA-Factory
+  hosts: all
+  become: false
+  gather_facts: false
+  environment: "{{ download_env | default({}) | combine({'PIP_CONSTRAINT': the_folder ~ '/constraints.txt'}) }}"
+  vars:
+    checkout: "{{ the_folder }}/src/LlamaFactory"
+    target: "{{ gpu_target | default(orch_facts.gpu_target | default('')) }}"
+    has_flash_kernels: "{{ target in ['gfx90a', 'gfx942', 'gfx950'] or target is match('sm_([89]|1[0-9])[0-9]') }}"
+  tasks:
+    - name: Check that the venv's Python is 3.11 or newer
+      command:
+        argv:
+          - "{{ the_folder }}/bin/python"
+          - -c
+          - import sys; sys.version_info < (3, 11) and sys.exit("Pass -e venv=NEW_PATH -e venv_python=python3.11")
+      changed_when: false
+      tags: llama-factory
+
+    - name: Fetch the source
+      git:
+        repo: "{{ llama_factory_repository | default('https://github.com/hiyouga/LlamaFactory.git') }}"
+        version: "{{ llama_factory_version | default('v0.9.5') }}"
+        dest: "{{ checkout }}"
+        depth: 1
+        # People register their data sets in the checkout, and an update would refuse those edits.
+        update: "{{ llama_factory_version is defined }}"
+      when: first_on_disk
+      register: source
+      tags: llama-factory
+
+    - name: Install LLaMA-Factory
+      shell:
+        cmd: bin/pip install --editable {{ checkout | quote }} && rm -f .llama-factory-* && touch {{ stamp }}
+        chdir: "{{ the_folder }}"
+        creates: "{{ stamp }}"
+      vars: {stamp: ".llama-factory-{{ source.after }}"}
+      when: first_on_disk and not (ansible_check_mode and source is changed)
+      tags: llama-factory
+
+    - name: Install the DeepSpeed that it asks for
+      pip: {requirements: "{{ checkout }}/requirements/deepspeed.txt", virtualenv: "{{ the_folder }}"}
+      when: first_on_disk and not ansible_check_mode
+      tags: deepspeed
+
+    - name: Install what builds flash-attn
+      pip: {name: [ninja, packaging, psutil, setuptools, wheel], virtualenv: "{{ the_folder }}"}
+      when: first_on_disk and has_flash_kernels
+      tags: flash-attn
+
+    - name: Build flash-attn for {{ target or 'no GPU' }}
+      pip: {name: flash-attn, extra_args: --no-build-isolation --verbose, virtualenv: "{{ the_folder }}"}
+      environment:
+        GPU_ARCHS: "{{ target }}"
+        FLASH_ATTENTION_FORCE_BUILD: "{{ 'TRUE' if target is match('gfx') else 'FALSE' }}"
+        MAX_JOBS: "{{ build_jobs | default(the_jobs) }}"
+      vars:
+        # A compiler takes up to about 9 GB here.
+        the_jobs: "{{ [1, [ansible_processor_nproc // 2, ansible_memtotal_mb // 10000] | min] | max }}"
+      when: first_on_disk and has_flash_kernels and not ansible_check_mode
+      tags: flash-attn
+
+    - name: Say why there is no flash-attn
+      debug: {msg: "flash-attn is left out, as it has no kernels for {{ target or 'a node without GPUs' }}. Train with flash_attn: sdpa."}
+      when: not has_flash_kernels
+      tags: flash-attn
+
+    - name: Import it
+      command: {argv: ["{{ the_folder }}/bin/python", -c, import llamafactory]}
+      changed_when: false
+      tags: llama-factory

@@ -1,0 +1,78 @@
+# A venv with the PyTorch that matches the node's ROCm
+- import_playbook: parts/packages.yml
+  vars: {packages: [python3-venv, python3-dev]}
+
+- import_playbook: parts/once.yml
+  vars: {folder: "{{ venv | default('~/venv') }}"}
+
+- name: PyTorch
+  hosts: all
+  become: false
+  gather_facts: false
+  environment: "{{ download_env | default({}) }}"
+  vars:
+    vendor: "{{ orch_facts.gpu_vendor | default('') }}"
+    rocm: "{{ rocm_version | default(orch_facts.rocm_version | default('')) | string | regex_search('^[0-9]+[.][0-9]+') }}"
+    index: >-
+      {{ torch_index | default('https://pypi.org/simple' if vendor == 'nvidia'
+         else 'https://download.pytorch.org/whl/rocm' ~ rocm if rocm else '') }}
+    python: "{{ the_folder }}/bin/python"
+  tasks:
+    - name: Look for PyTorch
+      shell: ls -d {{ the_folder | quote }}/lib/python*/site-packages/torch
+      register: present
+      changed_when: false
+      failed_when: false
+      check_mode: false
+      tags: pytorch
+
+    - name: Choose a build
+      assert:
+        that: index != '' or present.rc == 0
+        fail_msg: >-
+          There is no ROCm and no NVIDIA GPU here. Run `orch play rocm` first, or pass -e rocm_version=7.2,
+          or name an index, such as -e torch_index=https://download.pytorch.org/whl/cpu
+      tags: pytorch
+
+    - name: Install PyTorch into {{ the_folder }}
+      pip:
+        name: "{{ torch_packages | default('torch,torchvision,torchaudio') }}"
+        virtualenv: "{{ the_folder }}"
+        virtualenv_command: "{{ venv_python | default('python3') }} -m venv"
+      environment: {PIP_INDEX_URL: "{{ index }}"}
+      when: first_on_disk and index != ''
+      tags: pytorch
+
+    - name: List what must not be replaced
+      command: {argv: ["{{ python }}", -m, pip, list, --format=freeze]}
+      register: listed
+      changed_when: false
+      when: first_on_disk
+      tags: pytorch
+
+    # Otherwise a package that wants another torch makes pip swap in PyPI's CUDA build.
+    - name: Pin it for later installs
+      copy:
+        dest: "{{ the_folder }}/constraints.txt"
+        content: "{{ listed.stdout_lines | select('match', 'torch(vision|audio)?==') | join(newline) }}\n"
+      vars: {newline: "\n"}
+      when: listed is not skipped
+      tags: pytorch
+
+    - name: Import it
+      command:
+        argv:
+          - "{{ python }}"
+          - -c
+          - import torch; print(torch.__version__, "(ROCm)" if torch.version.hip else "(not ROCm)", "sees", torch.cuda.device_count(), "GPUs")
+      register: imported
+      changed_when: false
+      tags: pytorch
+
+    - name: Check the build
+      assert:
+        that: vendor != 'amd' or 'not ROCm' not in imported.stdout
+        fail_msg: "{{ the_folder }} holds a PyTorch that is not built for ROCm. Remove it, or pass another -e venv=PATH."
+        success_msg: PyTorch {{ imported.stdout }}
+      when: imported is not skipped
+      tags: pytorch

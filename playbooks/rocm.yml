@@ -1,0 +1,124 @@
+# ROCm and its driver from AMD, then gpu-access and host-tuning
+- name: ROCm
+  hosts: all
+  become: false
+  environment: "{{ download_env | default({}) }}"
+  vars:
+    installed: "{{ orch_facts.rocm_version | default('') | regex_search('^[0-9.]+') }}"
+    # AMD's folder for 7.2.0 is 7.2.
+    release: "{{ rocm_version | default(installed or '7.2.4') | string | regex_replace('^([0-9]+[.][0-9]+)[.]0$', '\\1') }}"
+    driver_release: >-
+      {{ amdgpu_version | default(release if release is version('7', '<') else '30.30.4' if release is match('7[.]2') else '') }}
+    with_driver: "{{ rocm_driver | default(not loaded.stat.exists) | bool }}"
+    server: "{{ rocm_repository | default('https://repo.radeon.com') }}"
+    # AMD serves Debian from Ubuntu's suites.
+    suites: {jammy: jammy, noble: noble, bookworm: jammy, trixie: noble}
+    suite: "{{ rocm_suite | default(suites[ansible_distribution_release] | default('')) }}"
+    source: deb [arch=amd64 signed-by=/etc/apt/keyrings/rocm.gpg] {{ server }}
+  tasks:
+    - name: Look for AMD's own driver
+      stat: {path: /sys/module/amdgpu/version, get_checksum: false}
+      register: loaded
+      tags: always
+
+    - name: Check the system
+      assert:
+        that: [suite != '', ansible_architecture == 'x86_64']
+        fail_msg: >-
+          This playbook knows Ubuntu 22.04 and 24.04 and Debian 12 and 13, on x86_64.
+          For a system like one of them, pass -e rocm_suite=noble.
+      tags: [repository, driver, rocm]
+
+    - name: Check the driver's release
+      assert:
+        that: driver_release != '' or not with_driver
+        fail_msg: Pass the driver release that AMD pairs with ROCm {{ release }} as -e amdgpu_version=X, or -e rocm_driver=false.
+      tags: [repository, driver]
+
+    - name: Install the prerequisites
+      apt: {name: [ca-certificates, gpg, python3-setuptools, python3-wheel], update_cache: true, cache_valid_time: 86400}
+      become: true
+      tags: repository
+
+    - name: Make the folder of keys
+      file: {path: /etc/apt/keyrings, state: directory, mode: "0755"}
+      become: true
+      tags: repository
+
+    - name: Fetch AMD's signing key
+      get_url: {url: "{{ server }}/rocm/rocm.gpg.key", dest: /etc/apt/keyrings/rocm.gpg.key, mode: "0644", timeout: 60}
+      become: true
+      tags: repository
+
+    - name: Convert it for apt
+      shell:
+        cmd: >-
+          test rocm.gpg -nt rocm.gpg.key ||
+          { gpg --batch --yes --dearmor --output rocm.gpg rocm.gpg.key && chmod 644 rocm.gpg && echo converted; }
+        chdir: /etc/apt/keyrings
+      when: not ansible_check_mode
+      become: true
+      register: key
+      changed_when: key.stdout == 'converted'
+      tags: repository
+
+    - name: Register the repositories
+      copy: {dest: "/etc/apt/{{ item.path }}", content: "{{ item.text }}", mode: "0644"}
+      loop:
+        - path: sources.list.d/rocm.list
+          text: |
+            {{ source }}/rocm/apt/{{ release }} {{ suite }} main
+            {% if release is version('7', '>=') %}
+            {{ source }}/graphics/{{ release }}/ubuntu {{ suite }} main
+            {% endif %}
+        - path: sources.list.d/amdgpu.list
+          text: "{{ source }}/amdgpu/{{ driver_release }}/ubuntu {{ suite }} main\n"
+          wanted: "{{ with_driver or release is version('7', '<') }}"
+        - path: preferences.d/rocm-pin-600
+          text: "Package: *\nPin: release o=repo.radeon.com\nPin-Priority: 600\n"
+      when: item.wanted | default(true)
+      become: true
+      register: repositories
+      tags: repository
+
+    - name: Install the kernel driver
+      apt:
+        name: >-
+          {{ ['linux-headers-' ~ ansible_kernel, 'amdgpu-dkms']
+             + (['linux-modules-extra-' ~ ansible_kernel] if ansible_distribution == 'Ubuntu' else []) }}
+        update_cache: true
+      when: [with_driver, not (ansible_check_mode and repositories | default({}) is changed)]
+      become: true
+      tags: driver
+
+    - name: Install ROCm {{ release }}
+      apt:
+        name: "{{ rocm_packages | default('rocm') }}"
+        state: "{{ 'latest' if rocm_version is defined else 'present' }}"
+        update_cache: true
+      when: not (ansible_check_mode and repositories | default({}) is changed)
+      become: true
+      tags: rocm
+
+    - name: Tell the linker and the shell where it is
+      copy: {dest: "{{ item.path }}", content: "{{ item.text }}", mode: "0644"}
+      loop:
+        - {path: /etc/ld.so.conf.d/rocm.conf, text: "/opt/rocm/lib\n/opt/rocm/lib64\n"}
+        - {path: /etc/profile.d/rocm.sh, text: "export PATH=\"$PATH:/opt/rocm/bin\"\n"}
+      become: true
+      register: paths
+      tags: rocm
+
+    - name: Refresh the linker's cache
+      command: ldconfig
+      when: paths is changed
+      become: true
+      tags: rocm
+
+    - name: Say whether a reboot is due
+      debug: {msg: "A reboot is due, to load AMD's amdgpu driver. Afterwards, run: orch play rocm-check"}
+      when: with_driver and not loaded.stat.exists
+      tags: driver
+
+- import_playbook: gpu-access.yml
+- import_playbook: host-tuning.yml
