@@ -58,6 +58,7 @@ def test_the_wheel_ships_every_inventory_template_and_playbook(repository, wheel
     assert {f"orchestrator/shipped/{file.relative_to(repository)}" for file in files} <= shipped
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
 def test_an_installed_orch_trains(source, repository, wheel, venv, make_cluster):
     pip(venv, "uninstall", "--yes", "orch-cluster")
@@ -66,6 +67,10 @@ def test_an_installed_orch_trains(source, repository, wheel, venv, make_cluster)
 
     cluster = make_cluster(2)
     cluster.controller.executable = venv / "bin/orch"
+    assert "torchrun" in [template["name"] for template in cluster.orch("templates", "--json").json()["templates"]]
+    playbooks = cluster.orch("play", "--json").json()["playbooks"]
+    assert playbooks
+    assert all(playbook["path"].startswith(str(venv)) for playbook in playbooks)
     for host in cluster:
         shutil.copy(CHECKOUT / "tests/support/train.py", host.home)
     inventory = cluster.inventory(job={"setup": VENV_SETUP, "command": "torchrun train.py"})
