@@ -67,9 +67,7 @@ def main():
         tools = commands(cluster.names)
         samples = bench.rounds(tools, lambda tool: time_from_bare(cluster, tools[tool]))
     orch, ansible = (statistics.median(samples[tool]) for tool in tools)
-    print(
-        f"10 tasks on {arguments.hosts} hosts; medians of {arguments.repeat} interleaved rounds; {os.cpu_count()} cores."
-    )
+    print(f"10 tasks on {arguments.hosts} hosts; medians of {arguments.repeat} rounds; {os.cpu_count()} cores.")
     print(f"orch {orch:.2f} s, Ansible {ansible:.1f} s: {ansible / orch:.1f} times as fast (needs {MUST})")
     return int(arguments.hosts == HOSTS and ansible / orch < MUST)
 

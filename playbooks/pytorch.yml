@@ -14,7 +14,7 @@
     vendor: "{{ orch_facts.gpu_vendor | default('') }}"
     rocm: "{{ rocm_version | default(orch_facts.rocm_version | default('')) | string | regex_search('^[0-9]+[.][0-9]+') }}"
     index: >-
-      {{ torch_index | default('https://pypi.org/simple' if vendor == 'nvidia'
+      {{ torch_index | default(download_env.PIP_INDEX_URL | default('https://pypi.org/simple') if vendor == 'nvidia'
          else 'https://download.pytorch.org/whl/rocm' ~ rocm if rocm else '') }}
     python: "{{ the_folder }}/bin/python"
   tasks:

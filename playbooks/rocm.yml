@@ -87,7 +87,7 @@
           {{ ['linux-headers-' ~ ansible_kernel, 'amdgpu-dkms']
              + (['linux-modules-extra-' ~ ansible_kernel] if ansible_distribution == 'Ubuntu' else []) }}
         update_cache: true
-      when: [with_driver, not (ansible_check_mode and repositories | default({}) is changed)]
+      when: with_driver and not (ansible_check_mode and repositories | default({}) is changed)
       become: true
       tags: driver
 

@@ -182,7 +182,7 @@ def _painted(text: str, style: str = "") -> list[str]:
 
 def _diff_lines(change: dict[str, str]) -> Iterator[str]:
     yield paint(change["path"], "bold")
-    sides = (change[side].splitlines(keepends=True) for side in ("before", "after"))
-    for line in list(difflib.unified_diff(*sides, n=2))[2:]:  # type: ignore[arg-type]
+    before, after = (change[side].splitlines(keepends=True) for side in ("before", "after"))
+    for line in list(difflib.unified_diff(before, after, n=2))[2:]:
         ending = "" if line.endswith("\n") else "  (no newline at the end)"
         yield paint(line.removesuffix("\n") + ending, {"+": "green", "-": "red", "@": "cyan"}.get(line[0], ""))

@@ -101,6 +101,10 @@ def _items2dict(items: Iterable[Any], key_name: str = "key", value_name: str = "
     return {item[key_name]: item[value_name] for item in items}
 
 
+def _hash(value: Any, hashtype: str = "sha1") -> str:
+    return hashlib.new(hashtype, str(value).encode(errors="surrogateescape")).hexdigest()
+
+
 def _ternary(value: Any, true_val: Any, false_val: Any, none_val: Any = None) -> Any:
     if value is None and none_val is not None:
         return none_val
@@ -129,7 +133,7 @@ def _outcome(key: str, wanted: bool = True) -> Callable[[Any], bool]:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    **{name: JINJA_FILTERS[name] for name in _JINJA_FILTERS.split()},  # type: ignore[dict-item]
+    **{name: JINJA_FILTERS[name] for name in _JINJA_FILTERS.split()},
     "b64decode": lambda value: base64.b64decode(value).decode(errors="surrogateescape"),
     "b64encode": lambda value: base64.b64encode(str(value).encode(errors="surrogateescape")).decode(),
     "basename": posixpath.basename,
@@ -140,7 +144,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "dirname": posixpath.dirname,
     "flatten": _flatten,
     "from_json": json.loads,
-    "hash": lambda value, hashtype="sha1": hashlib.new(hashtype, str(value).encode()).hexdigest(),
+    "hash": _hash,
     "intersect": lambda one, other: _unique((entry for entry in one if entry in other), True),
     "items2dict": _items2dict,
     "quote": lambda value: shlex.quote("" if value is None else str(value)),
@@ -157,7 +161,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "zip": zip,
 }
 TESTS: dict[str, Callable[..., Any]] = {
-    **{name: JINJA_TESTS[name] for name in _JINJA_TESTS.split()},  # type: ignore[dict-item]
+    **{name: JINJA_TESTS[name] for name in _JINJA_TESTS.split()},  # type: ignore[misc]
     "changed": _outcome("changed"),
     "contains": operator.contains,
     "failed": _outcome("failed"),

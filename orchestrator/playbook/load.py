@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from orchestrator.errors import InputError
-from orchestrator.inventory import yamlfile
+from orchestrator.inventory import textfile, yamlfile
 from orchestrator.inventory.mistakes import Mistakes, located
 from orchestrator.inventory.yamlfile import Item
 from orchestrator.playbook import modules, words
@@ -21,6 +24,7 @@ from orchestrator.playbook.vetting import Vetting
 _PLAY_KEYWORDS = ("name", "hosts", "vars", "gather_facts", "tasks", *INHERITED)
 _IMPORTS = ("import_playbook", "ansible.builtin.import_playbook")
 _IMPORT_KEYWORDS = (*_IMPORTS, "name", "vars", "tags", "when")
+_SCANNER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_FILES = 1000
 _TAGS = ("!vault", "!unsafe")  # read only to be refused in playbooks' own words
 
@@ -41,7 +45,7 @@ class Loader:
             if text.startswith("@"):
                 item = _read(os.path.expanduser(text[1:]))
             elif text.lstrip().startswith(("{", "[")):
-                item = yamlfile.parse(text, "-e")
+                item = _parse(text, "-e")
             else:
                 with located("-e"):
                     item = Item({key: Item(value, "-e") for key, value in words.pairs(text).items()}, "-e")
@@ -123,14 +127,19 @@ def _gathering(switch: Item | None, base: Task, play: Item, reader: TaskReader) 
 
 
 def _read(path: str) -> Item:
-    def check(item: Item) -> Item:
-        if item.tag:
-            raise Unsupported(f"the tag {item.tag}").at(item.place)
-        if not isinstance(item.value, str):
-            for inner in item.value.values() if isinstance(item.value, dict) else item.value:
-                check(inner)
-        return item
-
     if not path:
         raise InputError("-e: @ needs a file name after it")
-    return check(yamlfile.read(path, tags=_TAGS))
+    return _parse(textfile.read(path), path)
+
+
+def _parse(text: str, file: str) -> Item:
+    root = yamlfile.parse(text, file, tags=_TAGS)
+    for before, token in pairwise(yaml.scan(text, _SCANNER)):
+        place = f"{file}:{token.start_mark.line + 1}"
+        if isinstance(token, yaml.TagToken) and "".join(filter(None, token.value)) in _TAGS:
+            raise Unsupported(f"the tag {''.join(token.value)}").at(place)
+        if isinstance(before, yaml.KeyToken) and isinstance(token, yaml.ScalarToken) and token.plain:
+            # Ansible would make a number or a boolean of it, and the tree's keys are all text.
+            if not isinstance(Item(token.value, file, plain=True).typed(), str):
+                raise Unsupported(f"the key {token.value}, which is not text,", "Put it in quotes.").at(place)
+    return root

@@ -63,7 +63,7 @@ _JINJA = SandboxedEnvironment(undefined=undefined.Missing, trim_blocks=True, fin
 _JINJA.filters = {name: undefined.as_filter(function) for name, function in filters.FILTERS.items()}
 _JINJA.filters.update(default=undefined.default, d=undefined.default, mandatory=undefined.mandatory)
 _JINJA.filters["ternary"] = undefined.as_filter(filters.FILTERS["ternary"], looks_at=1)
-_JINJA.tests = {name: undefined.as_test(function) for name, function in filters.TESTS.items()}  # type: ignore[assignment]
+_JINJA.tests = {name: undefined.as_test(function) for name, function in filters.TESTS.items()}
 _JINJA.tests.update(defined=undefined.is_defined, undefined=lambda value: not undefined.is_defined(value))
 _LEXER = jinja2.Environment(keep_trailing_newline=True)
 
@@ -179,7 +179,7 @@ def _compile(source: str, text: str) -> Template:
         if refusal := _refusal(node):
             raise BadTemplate(refusal, node.lineno)
     names = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
-    facts = frozenset(filter(None, map(_fact_name, tree.find_all((nodes.Getattr, nodes.Getitem)))))
+    facts = frozenset(filter(None, map(_fact_name, tree.find_all(nodes.Expr))))
     return Template(source, names, facts, _JINJA.from_string(tree))
 
 
@@ -203,7 +203,9 @@ def _unknown(kind: str, name: str) -> Unsupported | None:
     return None if name in known else Unsupported(f"the {kind} {quoted(name)}", suggestion(name, known))
 
 
-def _fact_name(node: nodes.Getattr | nodes.Getitem) -> str:
+def _fact_name(node: nodes.Expr) -> str:
+    if not isinstance(node, nodes.Getattr | nodes.Getitem):
+        return ""
     key = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
     if not isinstance(key, str) or hasattr(dict, key):
         return ""

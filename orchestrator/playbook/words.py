@@ -30,10 +30,12 @@ def pairs(text: str) -> dict[str, str]:
 
 def command(text: str) -> dict[str, str]:
     """The options, and the rest as `cmd`."""
-    found, kept = {}, ""
+    found, kept, in_option = {}, "", False
     for word, gap in _words(text):
-        if _COMMAND_OPTIONS.match(word):
-            found.update(_pair(word))
+        in_option = bool(_COMMAND_OPTIONS.match(word)) or (in_option and (word, gap) == ("", " "))
+        if in_option:
+            found.update(_pair(word) if word else {})
+            in_option = gap == " "  # the spaces after an option go with it
             kept = kept if gap == " " else kept.removesuffix(" ") + gap
         elif (word, gap) != ("\\", "\n"):
             kept += word + gap

@@ -67,8 +67,8 @@ def install(task: Task, new: str, path: str) -> dict[str, str]:
     noted = len(task.diffs)
     attributes.enforce(task, new)
     task.diffs[noted:] = [{**entry, "path": path} for entry in task.diffs[noted:] if os.path.exists(path)]
-    _validate(task, new)
     result = {"backup_file": _back_up(path)} if task.args.get("backup") and os.path.exists(path) else {}
+    _validate(task, new)
     try:
         os.replace(new, path)
     except OSError as error:

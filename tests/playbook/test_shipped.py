@@ -1,0 +1,160 @@
+"""The shipped playbooks, on simulated MI300X hosts that share a home, with stand-ins for all that they download."""
+
+import hashlib
+import os
+import subprocess
+
+import pytest
+
+from orchestrator.playbook import sources
+from tests.playbook import stock
+from tests.playbook.test_reading import read
+from tests.playbook.twins import ANSIBLE_ENV, need_ansible
+from tests.support.base import need, write
+from tests.support.hardware import mi300x
+
+NAMES = "gpu-access host-tuning llama-factory model ms-swift pytorch quantization rccl-tests rocm rocm-check".split()
+BALANCING = "/proc/sys/kernel/numa_balancing"
+# Records how it was called, and makes its output a program.
+HIPCC = """#!/bin/sh
+echo "$*" >> "$HOME/hipcc.log"
+while [ "$1" != -o ]; do shift; done
+echo 'echo 2 GPUs add vectors correctly' > "$2"; chmod +x "$2"
+"""
+ROCM = {"opt/rocm/bin/hipcc": HIPCC, "opt/rocm/.info/version": "7.2.4-1\n"}
+BANDWIDTH = {"opt/rocm/bin/rocm-bandwidth-test": '#!/bin/sh\necho "measured by $*"\n'}
+MAKEFILE = "all:\n\tmkdir -p build; hipcc $(MPI) $(GPU_TARGETS) -o build/all_reduce_perf\nclean:\n\trm -rf build\n"
+TORCH = "class version: hip = '7.2'\nclass cuda: device_count = lambda: 2\n"
+HUB = """
+import os
+def snapshot_download(model, revision, local_dir):
+    os.makedirs(local_dir, exist_ok=True)
+    with open(local_dir + "/downloads", "a") as file: file.write(revision + "\\n")
+"""
+
+
+def test_every_shipped_playbook_is_read_by_orch_and_by_ansible(local):
+    paths = sources.shipped()
+    assert sorted(paths) == NAMES
+    for path in paths.values():
+        assert read(path) and len(sources.summary(path)) <= 65
+    local.run([need_ansible(), "--syntax-check", "-i", "gpu01.example,", *paths.values()]).expect(0)
+
+
+def signed_repository(folder, suites):
+    """As repo.radeon.com is laid out, signed with a key made here."""
+    env = {"GNUPGHOME": str(folder.parent / "gnupg"), "PATH": "/usr/bin:/bin"}
+    os.makedirs(env["GNUPGHOME"], 0o700)
+
+    def gpg(*words):
+        argv = [need("gpg"), "--batch", "--passphrase", "", *words]
+        return subprocess.run(argv, env=env, check=True, capture_output=True).stdout
+
+    try:
+        gpg("--quick-generate-key", "test@example.org", "ed25519")
+        write(folder / "rocm/rocm.gpg.key", gpg("--armor", "--export"))
+        for path, packages in suites.items():
+            index = "".join(stock.deb(folder / path, name, "1.0", files) for name, files in packages.items())
+            suite = write(folder / path / "dists/jammy/main/binary-amd64/Packages", index).parents[2]
+            sums = f" {hashlib.sha256(index.encode()).hexdigest()} {len(index)} main/binary-amd64/Packages\n"
+            fields = "Origin: repo.radeon.com\nCodename: jammy\nDate: Thu, 01 Jan 2026 00:00:00 UTC\nComponents: main\n"
+            release = write(suite / "Release", f"{fields}Architectures: amd64\nSHA256:\n{sums}")
+            gpg("--output", suite / "InRelease", "--clearsign", release)
+    finally:
+        subprocess.run(["gpgconf", "--kill", "gpg-agent"], env=env, check=True)
+
+
+@pytest.fixture(scope="module")
+def lab(make_module_cluster):
+    if os.uname().machine != "x86_64" or not os.path.exists(BALANCING):
+        pytest.skip("needs x86_64 and a kernel with NUMA")
+    grub = "mkdir -p /boot/grub; . /etc/default/grub.d/90-orch.cfg; echo $GRUB_CMDLINE_LINUX > /boot/grub/grub.cfg"
+    files = {BALANCING: "1\n", "/proc/cmdline": "quiet\n"}  # so that the machine's own setting is out of reach
+    linger = "mkdir -p /var/lib/systemd/linger; touch /var/lib/systemd/linger/$2"
+    cluster = make_module_cluster(
+        2, shared_home=True, hardware=mi300x(2, 0), files=files, programs={"loginctl": linger}
+    )
+    folder = cluster.sandbox.folder / "stock"
+    driver = {"amdgpu-dkms": None, f"linux-headers-{os.uname().release.lower()}": None}
+    signed_repository(
+        folder / "amd",
+        {
+            "rocm/apt/7.2.4": {"rocm": ROCM, "rocm-bandwidth-test": BANDWIDTH},
+            "graphics/7.2.4/ubuntu": {"amdgpu-core": None},
+            "amdgpu/30.30.4/ubuntu": {**driver, f"linux-modules-extra-{os.uname().release.lower()}": None},
+        },
+    )
+    lacking = ["python3-setuptools", "python3-wheel", "python3-dev", "build-essential"]
+    write(folder / "debs/Packages", "".join(stock.deb(folder / "debs", name, "0") for name in lacking))
+    stock.wheel(folder / "wheels", "torch", "2.9.0", code=TORCH)
+    stock.wheel(folder / "wheels", "ms_swift", "4.6.0", module="swift")
+    stock.wheel(folder / "wheels", "modelscope", "1.0", code=HUB)
+    write(folder / "Makefile", MAKEFILE)
+    stock.repository(folder / "rccl-tests", "cp ../Makefile .; commit one")
+    for host in cluster:
+        stock.throw_away_root(host, folder / "debs")
+        host.run("mkdir -p /run/systemd/system")
+        host.run(f"printf '#!/bin/sh\\n%s\\n' '{grub}' > /usr/sbin/update-grub; chmod +x /usr/sbin/update-grub")
+    quick_venv = stock.quick_venv(folder / "quick-venv")
+    cluster[0].run(f"{quick_venv} $PWD/models/.downloader-modelscope")
+    variables = {
+        "rocm_repository": f"file://{folder}/amd",
+        "rocm_suite": "jammy",
+        "rocm_driver": True,
+        "rccl_tests_repository": str(folder / "rccl-tests"),
+        "rocm_version": "7.2.4",
+        "torch_packages": "torch",
+        "venv_python": str(quick_venv),
+        "model_dir": "~/models",
+        "download_env": {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": str(folder / "wheels")},
+    }
+    cluster.inventory(defaults={"vars": variables})
+    return cluster
+
+
+def settles(lab, name, *flags):
+    """Runs a playbook twice, and returns what the first run printed."""
+    first = lab.orch("play", name, *flags, timeout=280).expect(0)
+    again = lab.orch("play", name, *flags, "--json", timeout=280).expect(0).json()
+    assert [task["name"] for task in again["tasks"] if "changed" in {node["status"] for node in task["nodes"]}] == []
+    return first.stdout
+
+
+@pytest.fixture(scope="module")
+def installed(lab):
+    assert "+deb [arch=amd64" in lab.orch("play", "rocm", "-l", "gpu01", "--check", "--diff").expect(0).stdout
+    assert not lab[0].path("/etc/apt/sources.list.d/rocm.list").exists()
+    return settles(lab, "rocm", "-l", "gpu01")
+
+
+def test_rocm_installs_tunes_and_says_that_a_reboot_is_due(lab, installed):
+    assert "A reboot is due, for iommu=pt pci=realloc=off" in installed
+    state = lab[0].run(f"dpkg-query -W rocm amdgpu-dkms; id -nG root; cat {BALANCING} /boot/grub/grub.cfg").stdout
+    assert {"rocm", "amdgpu-dkms", "video", "render", "0", "iommu=pt"} <= set(state.split())
+    assert lab[0].path("/var/lib/systemd/linger/root").exists()
+
+
+def test_builds_and_checks_use_the_discovered_target(lab, installed):
+    settles(lab, "rccl-tests", "-l", "gpu01")
+    checked = lab.orch("play", "rocm-check", "-l", "gpu01").expect(0).stdout
+    assert "add vectors correctly" in checked and "measured by plugin --run tb p2p" in checked
+    calls = (lab[0].home / "hipcc.log").read_text().splitlines()
+    assert calls[0] == "1 gfx942 -o build/all_reduce_perf" and calls[1].startswith("--offload-arch=gfx942")
+    assert (
+        "Run `orch play rocm`"
+        in lab.orch("play", "rccl-tests", "-l", "gpu02", "--skip-tags", "system").expect(1).stdout
+    )
+
+
+def test_a_venv_in_a_shared_home_is_made_once(lab):
+    assert "PyTorch 2.9.0 (ROCm) sees 2 GPUs" in settles(lab, "ms-swift", "--skip-tags", "system")
+    assert (lab[0].home / "venv/constraints.txt").read_text() == "torch==2.9.0\n"
+
+
+def test_a_model_is_fetched_once_per_file_system_and_ansible_agrees(lab):
+    flags = ["-e", "model=org/tiny model_hub=modelscope"]
+    settles(lab, "model", *flags)
+    assert (lab[0].home / "models/org/tiny/downloads").read_text() == "master\n"
+    lab.write("exported.yml", lab.orch("inventory", "--export", "ansible").expect(0).stdout)
+    argv = [need_ansible(), "-i", "exported.yml", "-l", "gpu01", sources.playbook("model"), *flags]
+    assert lab.run(argv, env=ANSIBLE_ENV, timeout=280).expect(0).json()["stats"]["gpu01"]["changed"] == 0
