@@ -15,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
+    from .containers import Inside
     from .helper import Call
 
 _BATCH_BYTES = 1 << 19
@@ -155,7 +156,9 @@ def _stored_state(attempt: store.Attempt) -> dict[str, Any]:
     state = store.read(attempt.path("state.json")) or {}
     if state.get("state") in store.FINAL:
         return state
-    return {**state, "state": "unknown", "lost": True, "processes": len(_pids(attempt))}
+    inside = _inside(attempt)
+    left = inside.signal("0") if inside else len(_pids(attempt))
+    return {**state, "state": "unknown", "lost": True, "processes": left}
 
 
 def state_of(attempt: store.Attempt) -> dict[str, Any]:
@@ -191,7 +194,18 @@ def _tell(attempt: store.Attempt, order: dict[str, Any]) -> None:
 def stacks(call: Call, where: list[Any]) -> list[dict[str, Any]]:
     from .stacks import collect
 
-    return collect(_pids(store.Attempt(call.state_dir, *where)))
+    attempt = store.Attempt(call.state_dir, *where)
+    inside = _inside(attempt)
+    return inside.stacks() if inside else collect(_pids(attempt))
+
+
+def _inside(attempt: store.Attempt) -> Inside | None:
+    record = (store.read(attempt.path("state.json")) or {}).get("container")
+    if not record:
+        return None
+    from . import containers
+
+    return containers.Inside(*record)
 
 
 def end(call: Call, run: str, node: str, cause: dict[str, Any], grace: float | None, force: bool, attempt: int) -> None:
@@ -224,6 +238,9 @@ def _end(attempt: store.Attempt, cause: dict[str, Any], grace: float | None, for
         pass
     state = _stored_state(attempt)
     if state["state"] not in store.FINAL or state.get("survivors"):
+        inside = _inside(attempt)
+        if inside:
+            inside.stop(0 if force else grace)
         survivors = processes.terminate(lambda: _pids(attempt), 0 if force else grace)
         if survivors:
             listed = ", ".join(map(str, survivors))

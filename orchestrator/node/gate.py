@@ -23,7 +23,7 @@ def script(spec: dict[str, Any]) -> list[str]:
         "orch_say() { printf '\\000orch-gate:%s\\n' \"$1\" >&9; }",
         *shell.enter_lines(environment, on_missing_workdir="{ orch_say workdir; exit 1; }"),
         *shell.setup_lines(environment),
-        f'export PYTHONPATH={quote(HOOK_FOLDER)}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+        _hook_line(in_container=bool(environment.get("container"))),
     ]
     for name in _TWINS if environment.get("setup") else ():
         planned = quote(environment["env"].get(name, ""))
@@ -39,6 +39,17 @@ def script(spec: dict[str, Any]) -> list[str]:
         "exec 8<&- 9>&-",
         shell.command_line(spec["command"]),
     ]
+
+
+def _hook_line(in_container: bool) -> str:
+    """Puts the hook for `orch stacks` on the PYTHONPATH. A container gets a copy, if it has a /tmp to write."""
+    export = 'export PYTHONPATH=$orch_hook"${PYTHONPATH:+:$PYTHONPATH}"'
+    if not in_container:
+        return f"orch_hook={quote(HOOK_FOLDER)}; {export}"
+    with open(os.path.join(HOOK_FOLDER, "sitecustomize.py"), encoding="utf-8") as hook:
+        copy = f"printf %s {quote(hook.read())} >$orch_hook/$$ && mv $orch_hook/$$ $orch_hook/sitecustomize.py"
+    steps = f"mkdir -p -m 700 $orch_hook && [ -O $orch_hook ] && {copy}"
+    return f"orch_hook=/tmp/orch-hook-$UID; if {{ {steps}; }} 2>/dev/null; then {export}; fi"
 
 
 class Listener:
@@ -63,7 +74,7 @@ class Listener:
         return data
 
 
-def problem(word: str | None, spec: dict[str, Any]) -> dict[str, str] | None:
+def problem(word: str | None, code: int, spec: dict[str, Any]) -> dict[str, str] | None:
     """Why the node cannot start, if the shell said so."""
     workdir = spec["environment"].get("workdir") or "~"
     if word == "workdir":
@@ -75,4 +86,6 @@ def problem(word: str | None, spec: dict[str, Any]) -> dict[str, str] | None:
     if word == "script":
         fix = "Correct `workdir`, or have `sync: [.]` copy your project there."
         return {"message": f"{spec['script']} was not found (the workdir is {workdir})", "fix": fix}
+    if not word and code == shell.ENGINE_FAILED and spec["environment"].get("container"):
+        return {"message": "the container did not start", "fix": "Its engine's own words are in the output."}
     return None

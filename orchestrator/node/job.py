@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 import time
 
 from . import gate, logfile, processes, shell
@@ -25,7 +26,7 @@ class Job:
         self.gate = gate.Listener()
         self._loop = loop
         self._on_output = on_output
-        self._adopts = processes.adopt_orphans("orch-supervisor")
+        self._adopts = processes.adopt_orphans("orch-supervisor", not spec["environment"].get("container"))
         self.shell = shell.Shell(spec["environment"], gate.script(spec), marker)
         secrets = [os.fsencode(spec["environment"]["env"][name]) for name in spec["secrets"]]
         self._pipes = {
@@ -46,6 +47,11 @@ class Job:
         if self._adopts:
             return processes.family(processes.children(os.getpid()))
         return processes.marked(self.shell.marker, {self.shell.pid: self.shell.started})
+
+    def stacks(self) -> list[dict[str, Any]]:
+        from .stacks import collect
+
+        return collect(self.pids())
 
     def keep_reading(self, wanted: bool) -> None:
         if self._trickle:  # unbuffered output comes a few bytes at a time; let some gather
@@ -138,3 +144,48 @@ class Job:
             self._on_output(stream, masker.held)
         self._loop.forget(descriptor)
         os.close(descriptor)
+
+
+class ContainedJob(Job):
+    """The supervisor's child is only the engine's client. Asking the engine takes time, so threads do it."""
+
+    def __init__(self, loop: Loop, spec: dict[str, Any], marker: str, on_output: Callable[[int, bytes], None]) -> None:
+        super().__init__(loop, spec, marker, on_output)
+        self._errand: threading.Thread | None = None
+        self._told = self._removed = False
+
+    def stacks(self) -> list[dict[str, Any]]:
+        return self.shell.inside.stacks() if self.shell.inside else []
+
+    def reap(self) -> bool:
+        if self.exit_code is None:
+            self.exit_code = processes.reap(self.shell.pid)
+            self.drain()
+        if self.exit_code is not None and not self._removed:
+            self._next_sweep = time.monotonic()
+        return self.exit_code is None or not self._removed
+
+    def tick(self) -> float:
+        now = time.monotonic()
+        if now >= self._next_sweep:
+            self._next_sweep = now + 0.1
+            if not (self._errand and self._errand.is_alive()):
+                if self.exit_code is not None or now >= self._kill_at:
+                    self._errand = threading.Thread(target=self._remove, daemon=True)
+                    self._errand.start()
+                elif not self._told:
+                    self._errand = threading.Thread(target=self._tell, daemon=True)
+                    self._errand.start()
+        return self._next_sweep - now
+
+    def _tell(self) -> None:
+        self._told = not self.shell.inside or bool(self.shell.inside.signal("TERM"))  # it may not be up yet
+
+    def _remove(self) -> None:
+        client_gone = self.exit_code is not None
+        if self.shell.inside:
+            self.shell.inside.remove()
+        if client_gone:
+            self._removed = True
+        elif processes.start_time(self.shell.pid) == self.shell.started:
+            processes.send([self.shell.pid], signal.SIGKILL)

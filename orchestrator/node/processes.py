@@ -119,8 +119,8 @@ def reap_all() -> bool:
             return False
 
 
-def adopt_orphans(title: str) -> bool:
-    """Become the parent of every descendant that loses its own, and show in `ps -e` as `title`."""
+def adopt_orphans(title: str, wanted: bool) -> bool:
+    """Show in `ps -e` as `title` and, if `wanted`, become the parent of every descendant that loses its own."""
     try:
         import ctypes
     except ImportError:
@@ -128,7 +128,7 @@ def adopt_orphans(title: str) -> bool:
     set_name, set_child_subreaper = 15, 36
     prctl = ctypes.CDLL(None).prctl
     prctl(set_name, title.encode(), 0, 0, 0)
-    return bool(prctl(set_child_subreaper, 1, 0, 0, 0) == 0)
+    return wanted and bool(prctl(set_child_subreaper, 1, 0, 0, 0) == 0)
 
 
 def read(pid: int, name: str) -> bytes:

@@ -7,6 +7,7 @@ The script travels over bash's stdin, so no value appears on a command line. An 
 from __future__ import annotations
 
 import os
+import signal
 import threading
 from shlex import quote
 
@@ -17,6 +18,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Mapping, Sequence
 
+    from .containers import Inside
+
+ENGINE_FAILED = 125
 BASH_ARGUMENTS = ["--norc", "-c", 'IFS= read -r -d "" orch_script; eval "$orch_script"', "bash"]
 # Only a line of `setup` itself counts as its failure, not a line of a file that it sources.
 _ON_SETUP_ERROR = """orch_status=$?; if [ -z "${BASH_SOURCE[0]-}" ]; then
@@ -31,9 +35,16 @@ def path_word(path: str) -> str:
 
 
 def enter_lines(environment: Mapping[str, Any], on_missing_workdir: str = "exit") -> list[str]:
-    lines = ["set -o pipefail", "cd 2>/dev/null"]
-    if environment.get("workdir"):
-        lines.append(f"CDPATH= cd -- {path_word(environment['workdir'])} || {on_missing_workdir}")
+    lines = ["set -o pipefail", "ulimit -Sl hard 2>/dev/null"]  # RDMA pins far more memory than the usual soft limit
+    workdir = environment.get("workdir")
+    if environment.get("container"):
+        from . import containers
+
+        workdir = containers.workdir(environment)
+    else:
+        lines.append("cd 2>/dev/null")
+    if workdir:
+        lines.append(f"CDPATH= cd -- {path_word(workdir)} || {on_missing_workdir}")
     return lines + [f"export {name}={quote(value)}" for name, value in environment.get("env", {}).items()]
 
 
@@ -56,17 +67,31 @@ class Shell:
         script = "\n".join(lines).encode("utf-8", "surrogateescape")
         if b"\0" in script:
             raise Refusal("the command, `setup` or a variable holds a NUL character, which no program can receive")
-        env = {**login.environment(), processes.MARKER: marker}
-        bash = processes.which("bash", env)
-        if not bash:
-            raise Refusal("bash is not installed", "Install bash: commands and `setup` run in it.")
-        (stdin, self.stdin), (self.stdout, stdout), (self.stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
         self.marker = marker
-        self.pid = processes.spawn(bash, ["bash", *BASH_ARGUMENTS], env, (stdin, stdout, stderr))
+        self.inside: Inside | None = None
+        argv, env = self._in_container(environment) if environment.get("container") else self._on_node(BASH_ARGUMENTS)
+        (stdin, self.stdin), (self.stdout, stdout), (self.stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
+        self.pid = processes.spawn(argv[0], [os.path.basename(argv[0]), *argv[1:]], env, (stdin, stdout, stderr))
         self.started = processes.start_time(self.pid)
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
         self.write(script + b"\0")
+
+    def _on_node(self, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        env = {**login.environment(), processes.MARKER: self.marker}
+        bash = processes.which("bash", env)
+        if not bash:
+            raise Refusal("bash is not installed", "Install bash: commands and `setup` run in it.")
+        return [bash, *arguments], env
+
+    def _in_container(self, environment: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+        from . import containers
+
+        try:
+            self.inside, argv = containers.Inside.start_command(environment, self.marker, BASH_ARGUMENTS)
+        except Refusal as refusal:  # it ends as an engine's own refusal does, so that callers have one case to handle
+            return self._on_node(["--norc", "-c", f'echo "$0" >&2; exit {ENGINE_FAILED}', str(refusal)])
+        return argv, login.environment()  # unmarked: what the client leaves behind is the engine's, and shared
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -89,4 +114,9 @@ class Shell:
             feed()
 
     def terminate(self, grace: float) -> None:
-        processes.terminate(lambda: processes.marked(self.marker, {self.pid: self.started}), grace)
+        if not self.inside:
+            processes.terminate(lambda: processes.marked(self.marker, {self.pid: self.started}), grace)
+            return
+        self.inside.stop(grace)
+        processes.send([self.pid], signal.SIGKILL)
+        self.inside.remove()  # in case the engine was still creating it

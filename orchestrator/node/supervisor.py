@@ -17,7 +17,7 @@ import time
 
 from . import claims, gate, processes, store
 from .gang import Gang
-from .job import Job
+from .job import ContainedJob, Job
 from .loop import Loop
 from .observer import Observer
 from .scribe import Scribe
@@ -44,7 +44,8 @@ class Supervisor:
         self._saved: object = None
         self._signalled = self._listen_for_signals()
         self._gang = Gang(self._loop, spec, self._stop)
-        self._job = Job(self._loop, spec, attempt.marker, self._record)
+        kind = ContainedJob if spec["environment"].get("container") else Job
+        self._job = kind(self._loop, spec, attempt.marker, self._record)
         self._scribe = Scribe(attempt.folder, self._on_written)
         self._observer = Observer(self._job.pids, self._clock, self._save_history)
         self._state: dict[str, Any] = {
@@ -52,6 +53,7 @@ class Supervisor:
             "port": self._gang.port,
             "supervisor": [os.getpid(), processes.start_time(os.getpid())],
             "shell": [self._job.shell.pid, self._job.shell.started],
+            "container": self._job.shell.inside and self._job.shell.inside.to_record(),
         }
         listener.setblocking(False)
         self._loop.watch(listener.fileno(), self._accept)
@@ -105,7 +107,7 @@ class Supervisor:
             self._gang.finish()
             return
         self._outcome = "failed"
-        self._state["problem"] = gate.problem(self._job.gate.word, self._spec)
+        self._state["problem"] = gate.problem(self._job.gate.word, code, self._spec)
         self._stop({"kind": "failed", "node": self._spec["node"]})
 
     def _on_empty(self, left: bool) -> None:
@@ -136,10 +138,8 @@ class Supervisor:
         self._outcome = self._outcome or "stopped"
 
     def _dump_stacks(self) -> None:
-        from . import stacks
-
         try:
-            dumps = stacks.collect(self._job.pids())
+            dumps = self._job.stacks()
             self._scribe.later("stacks", lambda: store.write(self._attempt.path("stacks.json"), {"dumps": dumps}))
         finally:
             self._job.stop(0, self._spec["stop_grace"])

@@ -45,6 +45,10 @@ def get_ready(fleet: Fleet, job: Job, attempt: int, options: Options, reporter: 
         from orchestrator.jobs.sync import sync
 
         sync(fleet, job, reporter)
+    if job.container:
+        from orchestrator.jobs import images
+
+        images.get_ready(fleet, job, reporter)
     plan = survey(fleet, job, probe=options.probe, template_env=prepare.check(job), reporter=reporter).plan
     report_warnings(plan, reporter)
     launches = prepare.prepare(fleet, job, plan, attempt=attempt, reporter=reporter)

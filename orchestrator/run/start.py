@@ -57,6 +57,8 @@ class Interrupted(KeyboardInterrupt):
 
 def up(cluster: Cluster, options: Options, caller: Caller) -> Status:
     _check(cluster.job)
+    for note in cluster.notes:
+        caller.reporter.warn(note)
     typed: dict[str, str] = {}
     with Connector(_remembering(caller.access, typed), caller.reporter) as connector:
         fleet = connector.connect(cluster.active)

@@ -34,3 +34,8 @@ def wait_until_clean(*machines):
 
 def has(machine, word):
     return any(word in str(process) for process in machine.processes())
+
+
+def supervisor_of(host):
+    (pid,) = (process.pid for process in host.processes() if process.name == "orch-supervisor")
+    return pid

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.run.jobs import IDLE, has, node_states, wait_until_clean
+from tests.run.jobs import IDLE, has, node_states, supervisor_of, wait_until_clean
 from tests.support import VENV_SETUP, wait_for
 
 # The others compute, or wait in a collective, while rank 1 does what the first argument says.
@@ -38,11 +38,6 @@ def faulty(cluster, fault):
     for host in cluster:
         host.write("faulty.py", FAULTY)
     return cluster.spawn("up", cluster.inventory(job={"setup": VENV_SETUP, "command": f"torchrun faulty.py {fault}"}))
-
-
-def supervisor_of(host):
-    (pid,) = (p.pid for p in host.processes() if open(f"/proc/{p.pid}/comm").read().strip() == "orch-supervisor")
-    return pid
 
 
 @pytest.mark.parametrize(("fault", "proof"), [("raise", "bad batch 17"), ("kill", "SIGKILL")])

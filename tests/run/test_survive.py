@@ -129,9 +129,10 @@ for garbage in (forged, os.urandom(5000), b"x" * 200000, b"GET / HTTP/1.0\\r\\n\
         except OSError:
             pass
 """
-    address = counting.orch("plan", "--json").json()["nodes"]
-    for host, node in zip(counting, address, strict=True):
-        host.run(f"ADDRESS={node['address']} python3 {host.write('pester.py', pester) and 'pester.py'}")
+    planned = counting.orch("plan", "--json").json()["nodes"]
+    for host, node in zip(counting, planned, strict=True):
+        host.write("pester.py", pester)
+        host.run(f"ADDRESS={node['address']} python3 pester.py")
     time.sleep(2)  # long enough for a beat, which is what they could have disturbed
     finish_counting(counting)
     assert "warning" not in up.wait().expect().stderr
