@@ -19,6 +19,10 @@ params:
 
 env:
   RAY_USAGE_STATS_ENABLED: 0
+  RAY_AUTH_MODE: token
+
+# Ray runs any code that reaches its ports, unless it has a token.
+tokens: [RAY_AUTH_TOKEN]
 
 checks:
   - expect: not (node.env | select('search', '_VISIBLE_DEVICES$') | list)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Launch:
     command: str | tuple[str, ...]  # shell text or an argument vector; empty where the job has no command
-    env: dict[str, str] = field(default_factory=dict)  # on top of the plan's
+    env: dict[str, str] = field(default_factory=dict, repr=False)  # on top of the plan's; may be secret: never stored
 
 
 def check(job: Job) -> dict[str, str]:
@@ -40,4 +40,4 @@ def prepare(
     from orchestrator.jobs.templated import Preparation
 
     preparation = Preparation(fleet.only(node.name for node in plan.nodes), job, plan, attempt, dry_run, reporter)
-    return {name: Launch(command) for name, command in preparation.commands().items()}
+    return {name: Launch(command, env) for name, (command, env) in preparation.launches().items()}

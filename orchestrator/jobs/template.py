@@ -18,7 +18,7 @@ from orchestrator.text import suggestion
 PLAN_NAMES = ("node", "nodes", "world_size", "gpu_vendor", "attempt", "checkpoint")
 BUILT_IN_NAMES = (*PLAN_NAMES, "template", "given", "extra", "args", "flags", "file")
 _SECTIONS = ("params", "vars", "env", "flags", "resume_flags", "files")
-_KEYS = ("summary", "extends", "command", "checks", "checkpoints", *_SECTIONS)
+_KEYS = ("summary", "extends", "command", "checks", "checkpoints", "tokens", *_SECTIONS)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Template:
     params: dict[str, Param]
     vars: dict[str, Expression]
     env: dict[str, Expression]
+    tokens: tuple[str, ...]  # variables that hold a new random secret in each attempt, the same on every node
     checks: list[Check]
     flags: dict[str, Expression]
     resume_flags: dict[str, Expression]
@@ -86,6 +87,7 @@ def build(path: Path, documents: Sequence[Item]) -> Template:
         params={name: declare(name, entries) for name, entries in declared.items()},
         vars=expressions("vars", identifier, "batch_size"),
         env=expressions("env", identifier, "MY_VARIABLE"),
+        tokens=kinds.list_of(kinds.SECRET).read(top["tokens"], "tokens") if "tokens" in top else (),
         checks=[_check(item) for layer in layers if "checks" in layer for item in layer["checks"].sequence("checks")],
         flags=expressions("flags", r"--[\w.-]+", "--batch_size"),
         resume_flags=expressions("resume_flags", r"--[\w.-]+", "--resume"),

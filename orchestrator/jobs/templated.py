@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,7 +37,8 @@ class Preparation:
     dry_run: bool
     reporter: Reporter
 
-    def commands(self) -> dict[str, str]:
+    def launches(self) -> dict[str, tuple[str, dict[str, str]]]:
+        """Each node's command, and the variables that it needs beyond the plan's."""
         asked = request.read(self.job)
         known = {node.name: plan_values(self.plan, node, self.attempt) for node in self.plan.nodes}
         scopes = {name: Scope(asked, values) for name, values in known.items()}
@@ -51,7 +53,13 @@ class Preparation:
         if seen and asked.template.checkpoints:
             for name, folder in self._checkpoint(asked.template, scopes, seen).items():
                 known[name]["checkpoint"] = folder
-        return {name: Scope(asked, values).command() for name, values in known.items()}
+        tokens = self._tokens(asked.template)
+        return {name: (Scope(asked, values).command(), tokens) for name, values in known.items()}
+
+    def _tokens(self, template: Template) -> dict[str, str]:
+        """None in a dry run, which prints what it gets."""
+        theirs = {*self.job.secrets, *(name for node in self.plan.nodes for name in node.env)}
+        return {name: secrets.token_hex(32) for name in template.tokens if name not in theirs and not self.dry_run}
 
     def _look(self, wanted: Mapping[str, list[paths.Mention]], has_checkpoints: bool) -> dict[str, Disk]:
         def look(session: Session) -> Disk:

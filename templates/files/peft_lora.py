@@ -44,7 +44,6 @@ class Meter(transformers.TrainerCallback):
 
 
 def load_model(options, args):
-    # In float16, gradients are scaled, which needs the trained weights in float32; PEFT keeps adapters so.
     settings = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": getattr(torch, options.dtype)}
     if options.load_in_8bit:
         settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
@@ -87,8 +86,8 @@ def load_rows(source, tokenizer, max_length):
 
 def main():
     parser = transformers.HfArgumentParser([Options, transformers.TrainingArguments])
-    parser.set_defaults(include_num_input_tokens_seen="non_padding")
     options, args = parser.parse_args_into_dataclasses()
+    args.include_num_input_tokens_seen = "non_padding"
     transformers.set_seed(args.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -161,6 +161,17 @@ def test_llama_factory_can_use_a_registry_of_the_users(stage):
     assert (seen["--dataset"], seen["--dataset_dir"]) == ("one,two", "/data")
 
 
+def test_ray_gets_one_new_token_for_each_attempt_and_a_plan_shows_none(two_sessions):
+    job = job_of("ray", module="driver")
+
+    def tokens(job=job, **options):
+        return {each.env.get("RAY_AUTH_TOKEN") for each in prepare(two_sessions, job, plan_of(), **options).values()}
+
+    [first], [second] = tokens(), tokens(attempt=2)
+    assert first != second and len(first) == 64
+    assert tokens(dry_run=True) == tokens(replace(job, secrets=("RAY_AUTH_TOKEN",))) == {None}
+
+
 def test_ray_warns_of_visible_devices():
     plan = plan_of(env={"HIP_VISIBLE_DEVICES": "0"})
     assert "_VISIBLE_DEVICES" in scope_of(job_of("ray", "driver.py"), plan).check()[0].message
