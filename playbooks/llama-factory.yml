@@ -28,7 +28,7 @@
         repo: "{{ llama_factory_repository | default('https://github.com/hiyouga/LlamaFactory.git') }}"
         version: "{{ llama_factory_version | default('v0.9.5') }}"
         dest: "{{ checkout }}"
-        depth: 1
+        depth: "{{ omit if llama_factory_version is defined else 1 }}"
         # People register their data sets in the checkout, and an update would refuse those edits.
         update: "{{ llama_factory_version is defined }}"
       when: first_on_disk

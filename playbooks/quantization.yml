@@ -26,7 +26,6 @@
         repo: "{{ bitsandbytes_repository | default('https://github.com/bitsandbytes-foundation/bitsandbytes.git') }}"
         version: "{{ release }}"
         dest: "{{ checkout }}"
-        depth: 1
       when: builds
       register: source
       tags: bitsandbytes

@@ -29,7 +29,6 @@
         repo: "{{ rccl_tests_repository | default('https://github.com/ROCm/rccl-tests.git') }}"
         version: "{{ rccl_tests_version | default('HEAD') }}"
         dest: "{{ the_folder }}"
-        depth: 1
         update: "{{ rccl_tests_version is defined }}"
       when: first_on_disk
       register: source

@@ -43,10 +43,12 @@
     - name: Make the folder of keys
       file: {path: /etc/apt/keyrings, state: directory, mode: "0755"}
       become: true
+      register: keyrings
       tags: repository
 
     - name: Fetch AMD's signing key
       get_url: {url: "{{ server }}/rocm/rocm.gpg.key", dest: /etc/apt/keyrings/rocm.gpg.key, mode: "0644", timeout: 60}
+      when: not (ansible_check_mode and keyrings is changed)
       become: true
       tags: repository
 

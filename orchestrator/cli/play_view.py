@@ -144,21 +144,21 @@ class View(Observer):
         folded: dict[tuple[tuple[str, int], ...], list[str]] = {}
         for name, numbers in counts.items():
             folded.setdefault(tuple(numbers.items()), []).append(name)
-        rows = [
-            (
-                fold(names),
-                "  ".join(paint(f"{word}={number}", _STYLES[word] if number else "dim") for word, number in numbers),
-            )
-            for numbers, names in folded.items()
-        ]
+        rows = [(paint(fold(names), ""), _counts(dict(numbers))) for numbers, names in folded.items()]
         if rows:
             title = "Recap (--check: nothing was changed)" if self._check else "Recap"
-            self._print(["", paint(title, "bold"), *console.columns([(paint(a, ""), b) for a, b in rows], "  ")])
+            self._print(["", paint(title, "bold"), *console.columns(rows, "  ")])
 
     def _print(self, lines: list[str]) -> None:
         if not self._as_json:
+            encoding = sys.stdout.encoding or "utf-8"
             with reporter.paused():
-                print("\n".join(lines), flush=True)
+                print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _counts(numbers: dict[str, int]) -> str:
+    shown = [(word, number) for word, number in numbers.items() if number or word in ("ok", "changed", "failed")]
+    return "  ".join(paint(f"{word}={number}", _STYLES[word] if number else "dim") for word, number in shown)
 
 
 def _word(status: str) -> str:
@@ -177,7 +177,7 @@ def _as_text(value: Any) -> str:
 
 
 def _painted(text: str, style: str = "") -> list[str]:
-    return [paint(line, style) for line in text.encode(errors="backslashreplace").decode().splitlines()]
+    return [paint(line, style) for line in text.splitlines()]
 
 
 def _diff_lines(change: dict[str, str]) -> Iterator[str]:

@@ -27,7 +27,7 @@ def test_equal_results_fold_and_a_failure_shows_its_output(local):
     assert "-old" in done.stdout and "+new" in done.stdout
     assert "failed   node2" in done.stdout and "| no disk" in done.stdout and "p.yml:6" in done.stdout
     assert "\x1b" not in done.output
-    assert "node2  ok=2  changed=1  unreachable=0  failed=1" in done.stdout
+    assert "node2  ok=2  changed=1  failed=1" in done.stdout
 
 
 def test_a_refusal_comes_before_anything_runs(local):

@@ -20,7 +20,7 @@ from_group=inventory
 from_inventory=7
 """
 SYSTEM = "/run/t /home/trainer /home/visitor /etc/passwd /etc/group /etc/sysctl.conf /etc/orch-* /usr/share/orch-test"
-EVERYTHING = "/run/s /etc/passwd /etc/group /etc/sysctl.d /var/lib/dpkg/status /var/lib/apt /home/steady"
+EVERYTHING = "/run/s /run/hello /etc/passwd /etc/group /etc/sysctl.d /var/lib/dpkg/status /var/lib/apt /home/steady"
 
 
 @pytest.fixture(scope="module")

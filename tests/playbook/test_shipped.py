@@ -146,15 +146,19 @@ def test_builds_and_checks_use_the_discovered_target(lab, installed):
     )
 
 
+def test_ansible_gets_the_same_facts_from_the_exported_inventory(lab, installed):
+    lab.orch("play", "rccl-tests", "-l", "gpu01").expect(0)
+    lab.write("exported.yml", lab.orch("inventory", "--export", "ansible").expect(0).stdout)
+    argv = [need_ansible(), "-i", "exported.yml", "-l", "gpu01", sources.playbook("rccl-tests")]
+    assert lab.run(argv, env=ANSIBLE_ENV, timeout=280).expect(0).json()["stats"]["gpu01"]["changed"] == 0
+
+
 def test_a_venv_in_a_shared_home_is_made_once(lab):
     assert "PyTorch 2.9.0 (ROCm) sees 2 GPUs" in settles(lab, "ms-swift", "--skip-tags", "system")
     assert (lab[0].home / "venv/constraints.txt").read_text() == "torch==2.9.0\n"
 
 
-def test_a_model_is_fetched_once_per_file_system_and_ansible_agrees(lab):
+def test_a_model_is_fetched_once_per_file_system(lab):
     flags = ["-e", "model=org/tiny model_hub=modelscope"]
     settles(lab, "model", *flags)
     assert (lab[0].home / "models/org/tiny/downloads").read_text() == "master\n"
-    lab.write("exported.yml", lab.orch("inventory", "--export", "ansible").expect(0).stdout)
-    argv = [need_ansible(), "-i", "exported.yml", "-l", "gpu01", sources.playbook("model"), *flags]
-    assert lab.run(argv, env=ANSIBLE_ENV, timeout=280).expect(0).json()["stats"]["gpu01"]["changed"] == 0

@@ -46,7 +46,7 @@ def apply(task: Task) -> dict[str, Any]:
         with _opener(task, url.hostname or "").open(request, timeout=task.args["timeout"]) as response:
             if os.path.isdir(path):
                 path = os.path.join(path, _file_name(response))
-            changed = task.check or _save(task, response, path, algorithm, checksum)
+            changed = _save(task, response, path, algorithm, checksum)
             result = {"changed": changed, "status_code": response.getcode(), "msg": "OK"}
     except urllib.error.HTTPError as error:
         if error.code != 304:
@@ -98,6 +98,8 @@ def _save(task: Task, response: Any, path: str, algorithm: str, checksum: str) -
     folder = os.path.dirname(path) or "."
     if not os.path.isdir(folder):
         raise Failed(f"Destination {folder} does not exist")
+    if task.check:
+        return True
     with contents.draft(task, folder, _body(task, response)) as new:
         found = contents.digest(new, algorithm) if checksum else ""
         if found != checksum:

@@ -13,6 +13,6 @@
     - pip: {name: gamma, virtualenv: /run/s/venv, virtualenv_command: "{{ stock }}/quick-venv"}
       environment: {PIP_NO_INDEX: 1, PIP_FIND_LINKS: "{{ stock }}/wheels"}
     - git: {repo: "{{ stock }}/repo", dest: /run/s/repo}
-    - get_url: {url: "http://127.0.0.1:8000/hello.txt", dest: /run/s/hello, checksum: "sha1:{{ 'hello' | hash }}"}
+    - get_url: {url: "http://127.0.0.1:8000/hello.txt", dest: /run/hello, checksum: "sha1:{{ 'hello' | hash }}"}
     - user: {name: steady, groups: video, append: true}
     - sysctl: {name: net.ipv4.tcp_fin_timeout, value: 33, sysctl_file: /etc/sysctl.d/90-steady.conf}

@@ -43,8 +43,8 @@
         - {dest: full, version: side, updating: false}
         - {dest: full, version: side}
         - {dest: full, version: no-such}
-        - {dest: shallow, version: v1, depth: 1}
-        - {dest: shallow, version: v1, depth: 1}
+        - {dest: tag, version: v1, depth: 1}
+        - {dest: shallow, version: side, depth: 1}
         - {dest: shallow, version: side, depth: 1}
     - {name: Edit a checkout, copy: {dest: /run/t/full/file, content: edited}}
     - {name: An edited checkout, git: {repo: "{{ stock }}/repo", dest: /run/t/full, version: side, force: "{{ item }}"}, loop: [false, true]}
@@ -99,5 +99,5 @@
       shell: |
         dpkg-query -W -f '${Package} ${Version} ${Status}\n' 'orch-*'; apt-mark showauto 'orch-*'
         ls /run/venv/lib/*/site-packages | grep -E 'alpha|beta'
-        for r in full shallow; do git -C /run/t/$r status -sb; git -C /run/t/$r log --oneline; done
+        for r in full shallow tag; do git -C /run/t/$r status -sb; git -C /run/t/$r log --oneline; done
         sysctl net.ipv4.ip_forward net.ipv4.ip_default_ttl net.ipv4.ip_local_port_range
