@@ -123,6 +123,6 @@ def _conf(files: dict[str, str], library: str, chosen: str) -> dict[str, dict[st
         in_home = os.path.basename(path).startswith(".")
         if path == chosen or (path.endswith(names) and not (chosen and in_home)):
             read[path] = dict(
-                reversed(re.findall(r"^([NR]CCL_\w+)=(.*?)\r?$", text, re.MULTILINE))
+                reversed(re.findall(r"^([NR]CCL_\w+)=(.*?)[ \t\r]*$", text, re.MULTILINE))
             )  # the first line wins
     return read

@@ -157,7 +157,7 @@ def nvidia_topology(text: str) -> dict[int, NvidiaPlace]:
     for index, rest in re.findall(r"^GPU(\d{1,4})[ \t]+(.*)", text, re.MULTILINE):
         cells = rest.split()
         links = {column: cell for column, cell in zip(columns, cells, strict=False) if cell != "X"}
-        cpus, numa, *_ = [*cells[len(columns) :], "", ""]
+        cpus, numa = (cells[len(columns) :] + ["", ""])[:2]
         places[int(index)] = NvidiaPlace(
             {int(name[3:]): link for name, link in links.items() if re.fullmatch(r"GPU\d{1,4}", name)},
             {legend.get(name, name): link for name, link in links.items() if not name.startswith("GPU")},

@@ -107,7 +107,7 @@ def _serve(listener: socket.socket, token: str) -> None:
         callers[link.fileno()] = link, steps
         poller.register(link, next(steps))
 
-    while token in _listeners:
+    while _listeners.get(token) is listener:
         ready = [descriptor for descriptor, _ in poller.poll()]
         for descriptor in ready:
             if descriptor in callers:
