@@ -16,7 +16,7 @@ _SMALL_SHM = 1 << 30
 _BINDS_GPUS = "makes every GPU kernel wait for the one before, which is for debugging"
 _LOGS_CALLS = "logs every library call, which slows training"
 # Variable -> (the least value that does harm, the harm).
-_HARMFUL = {
+HARMFUL = {
     "HIP_LAUNCH_BLOCKING": (1, _BINDS_GPUS),
     "CUDA_LAUNCH_BLOCKING": (1, _BINDS_GPUS),
     "AMD_SERIALIZE_KERNEL": (1, _BINDS_GPUS),
@@ -40,8 +40,12 @@ def has_amd(facts: Facts) -> bool:
 
 def settings(facts: Facts, env: Mapping[str, str]) -> dict[str, str]:
     """The libraries' variables as the job will have them, when orch exports `env`."""
+    return over_conf(facts, {**facts.job.env, **env})
+
+
+def over_conf(facts: Facts, env: Mapping[str, str]) -> dict[str, str]:
     merged: dict[str, str] = {}
-    for source in (*reversed(facts.job.conf.values()), facts.job.env, env):
+    for source in (*reversed(facts.job.conf.values()), env):
         merged.update(source)
     return {name: value for name, value in merged.items() if value}
 
@@ -115,12 +119,12 @@ def variables(facts: Facts, env: Mapping[str, str]) -> Answers:
     linked = any(gpu.link for gpu in facts.gpus)
     harmful = [
         name
-        for name, (least, _) in _HARMFUL.items()
+        for name, (least, _) in HARMFUL.items()
         if _number(env.get(name, "")) >= least and (linked or name != _NEEDED_ON_PCIE)
     ]
     for name in harmful:
         fix = f"Unset it, or pass `--set env.{name}=0`." if "CACHING" not in name else "Unset it."
-        yield Answer(WARN, f"{name}={env[name]} {_HARMFUL[name][1]}", fix)
+        yield Answer(WARN, f"{name}={env[name]} {HARMFUL[name][1]}", fix)
     if not harmful:
         yield Answer(OK, "none that does harm")
 

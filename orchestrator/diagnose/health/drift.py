@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
-from orchestrator.diagnose.health.model import OK, WARN, Answer
+from orchestrator.diagnose.health.model import OK, WARN, Answer, Said
 from orchestrator.hosts import fold
 from orchestrator.plan.facts import Facts
 
-Said = Iterator[tuple[str, Answer]]
-
-# These name a node's own devices, addresses and files, or only change what it logs.
+# These name a node's own devices, addresses and files, or only change what it logs, or are the plan's to judge.
 _OF_ONE_NODE = (
     *("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_IB_ADDR_", "NCCL_HOSTID", "NCCL_DEBUG"),
     *("NCCL_CONF_FILE", "NCCL_TOPO_", "NCCL_GRAPH_DUMP_FILE", "NCCL_HOME", "NCCL_ROOT", "NCCL_VERSION"),
+    "NCCL_IB_DISABLE",
 )
 _SECRET_WORDS = ("TOKEN", "SECRET", "PASS", "_KEY", "CREDENTIAL")
 _LONGEST_VALUE = 60

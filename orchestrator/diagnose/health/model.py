@@ -20,6 +20,7 @@ class Answer(NamedTuple):
 
 
 Answers = Iterator[Answer]  # a check that does not apply to a node gives none
+Said = Iterator[tuple[str, Answer]]  # answers with the names of their nodes
 
 
 @dataclass(frozen=True)

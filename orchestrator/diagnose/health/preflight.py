@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from orchestrator.diagnose.health import basics, drift
-from orchestrator.diagnose.health.model import SKIPPED, WARN, Answer, Answers, folded
+from orchestrator.diagnose.health.model import SKIPPED, WARN, Answer, Answers, Said, folded
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
@@ -44,7 +44,7 @@ def _of_node(facts: Facts, node: NodePlan, job: Job, several: bool, verbs_warned
     if several and not verbs_warned and any(why.startswith(_CLOSED) for why in node.left_out.values()):
         found += basics.verbs(facts)
     yield from (answer for answer in found if answer.level == WARN)
-    if several and node.rdma and (not job.container or job.container.runtime == "podman"):  # Docker's daemon is root
+    if several and node.rdma and not job.container:  # a container's limit is its engine's, and known only there
         yield from _memlock(facts)
 
 
@@ -64,12 +64,9 @@ def _memlock(facts: Facts) -> Iterator[Answer]:
             yield answer
 
 
-def _between_nodes(facts: Mapping[str, Facts], plan: Plan, job: Job) -> drift.Said:
+def _between_nodes(facts: Mapping[str, Facts], plan: Plan, job: Job) -> Said:
     members = {node.name: facts[node.name] for node in plan.nodes}
-    settings = {node.name: basics.settings(facts[node.name], node.env) for node in plan.nodes}
-    for node in plan.nodes:  # the plan sets this one node by node, and warns of it
-        settings[node.name].pop("NCCL_IB_DISABLE", None)
-    yield from drift.collective_settings(settings)
+    yield from drift.collective_settings({n.name: basics.settings(facts[n.name], n.env) for n in plan.nodes})
     torches = drift.of(members, drift.torch)
     alike = len(set(torches.values()) - {""}) < 2
     yield from drift.compare(drift.of(members, drift.library) if alike else torches, drift.SAME_TORCH)

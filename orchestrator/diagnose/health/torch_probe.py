@@ -1,0 +1,65 @@
+"""Runs on a node, in the job's own Python (3.8 or newer). It reports step by step, since any step may crash or hang."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from typing import Any
+
+
+def report(**found: Any) -> None:
+    print("\norch-doctor report " + json.dumps(found), flush=True)
+
+
+def in_brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"[:300]
+
+
+def vllm_version() -> str:
+    try:
+        return str(importlib.import_module("importlib.metadata").version("vllm"))
+    except ImportError:  # PackageNotFoundError is one
+        return ""
+
+
+def collective_version(torch: Any) -> str:
+    try:
+        return ".".join(str(number) for number in torch.cuda.nccl.version())
+    except Exception:
+        return ""
+
+
+def wrong_result(torch: Any, index: int) -> str:
+    """Sums of small whole numbers are exact in any order, so the GPU must equal the processor bit for bit."""
+    try:
+        left, right = (torch.randint(-1, 2, (1024, 256)).float() for _ in range(2))
+        expected = left @ right.T
+        for kind in (torch.float32, torch.float16):
+            result = left.to(f"cuda:{index}", kind) @ right.to(f"cuda:{index}", kind).T
+            if not torch.equal(result.float().cpu(), expected):
+                return "a matrix product came out wrong"
+    except Exception as error:
+        return in_brief(error)
+    return ""
+
+
+def main() -> None:
+    report(vllm=vllm_version())
+    try:
+        torch: Any = importlib.import_module("torch")
+    except Exception as error:
+        report(error=in_brief(error), absent=isinstance(error, ModuleNotFoundError) and error.name == "torch")
+        return
+    hip, cuda = (getattr(torch.version, name, None) for name in ("hip", "cuda"))
+    report(version=str(torch.__version__), hip=hip, cuda=cuda, collective=collective_version(torch))
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # neither takes GPU memory
+    report(gpus=gpus, targets=getattr(torch.cuda, "get_arch_list", list)() if gpus else [])
+    results = []
+    for index in range(gpus if sys.argv[1] == "compute" else 0):
+        results.append(wrong_result(torch, index))
+        report(results=results)
+
+
+if __name__ == "__main__":
+    main()
