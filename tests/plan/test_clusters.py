@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support import CHECKOUT, FABRIC, MGMT, VENV_BIN, VENV_SETUP, Network, wait_for
+from tests.support import CHECKOUT, FABRIC, MGMT, VENV_BIN, VENV_SETUP, Network, podman, wait_for
 from tests.support.hardware import Hca, mi300x
 
 pytestmark = pytest.mark.namespaces
@@ -195,3 +195,14 @@ def test_a_host_with_only_ipv6_gids_gets_the_index_of_its_ipv6_gid(make_cluster)
     assert values(planned(cluster), "NCCL_IB_GID_INDEX") == ["3", "3"]
     views = [node["job"] for node in cluster.orch("discover", "--json").expect(0).json()["nodes"]]
     assert [view["library_version"] for view in views] == ["2.26.6", ""]
+
+
+def test_a_container_is_asked_for_its_own_settings_and_devices(make_cluster):
+    cluster = make_cluster(1, hardware=mi300x(2, 1))
+    podman.enable(cluster)
+    cluster[0].write(".bash_profile", "export NCCL_IB_HCA=of_the_host\n")
+    limits = ["--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"]  # a memlock flag displaces podman's low defaults
+    container = {"image": podman.IMAGE, "args": [*limits, "-e", "HIP_VISIBLE_DEVICES=1"]}
+    plan = planned(cluster, job={"container": container})
+    (node,) = plan["nodes"]
+    assert (node["gpus"], node["env"]["NCCL_IB_HCA"], plan["warnings"]) == ([1], "=mlx5_0:1", [])
