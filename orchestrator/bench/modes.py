@@ -81,7 +81,10 @@ class Bench:
         return replace(trial, enough=None if self.engine.options.max_bytes else _SWEEP_ENDS_AT)
 
     def _peak(self) -> Trial:
-        return replace(self._trial(512 * KIB, self._on_gpus(GIB) or 32 * MIB), enough=_PEAK_NEEDS, peak=True)
+        fast = len(self.names) == 1 or all(node.rdma for node in self.engine.site.plan.nodes)
+        return replace(
+            self._trial(512 * KIB, self._on_gpus(GIB if fast else 128 * MIB) or 32 * MIB), enough=_PEAK_NEEDS, peak=True
+        )
 
     def _trial(self, least: int, most: int) -> Trial:
         options = self.engine.options

@@ -14,7 +14,7 @@ name=$1 given=${2/#\~\//$HOME/}
 tell() { printf '\norch-tool:%s=%s\n' "$1" "$2"; }
 usable() { [ -f "$1" ] && [ -x "$1" ]; }
 # Only a compiled program can be seen to lack MPI: a script may start anything.
-lacks_mpi() { [ "$(head -c 4 "$1" | tail -c 3)" = ELF ] && ! grep -q MPI_Init "$1"; }
+lacks_mpi() { [ "$(head -c 4 "$1" | tail -c 3)" = ELF ] && { grep -q MPI_Init "$1"; [ $? = 1 ]; }; }
 
 if [ -n "$given" ]; then
     places=("$given/$name" "$given/build/$name" "$given" "$(command -v -- "$given")")

@@ -54,7 +54,7 @@ class View(Watcher):
         if result.locate:
             parts = bench_drawings.location(result, result.locate, self._limit)
         elif result.tune:
-            parts = _tuning(result.tune)
+            parts = [_summary(result) if self._side_by_side else [], *_tuning(result.tune)]
         else:
             for row in result.rows[self._rows :]:
                 self.measured(row)

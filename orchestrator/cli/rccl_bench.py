@@ -24,8 +24,8 @@ Engine = Annotated[
 ]
 Binary = Annotated[str | None, _flag(_SWEEP, "PATH", "rccl-tests' binary or folder on the nodes.", "--binary")]
 Collective = Annotated[
-    str | None,
-    _flag(_SWEEP, "NAME", "all_reduce (default), all_gather, reduce_scatter, broadcast or alltoall.", "--collective"),
+    str,
+    _flag(_SWEEP, "NAME", "all_reduce, all_gather, reduce_scatter, broadcast or alltoall.", "--collective"),
 ]
 MinBytes = Annotated[str | None, _flag(_SWEEP, "SIZE", "The first size. Default: 8.", "-b", "--minbytes")]
 MaxBytes = Annotated[
@@ -60,7 +60,7 @@ def command(
     share: options.Share = False,
     engine: Engine = None,
     binary: Binary = None,
-    collective: Collective = None,
+    collective: Collective = "all_reduce",
     min_bytes: MinBytes = None,
     max_bytes: MaxBytes = None,
     factor: Factor = 2,
@@ -100,7 +100,7 @@ def command(
     asked = bench_options.Options(
         engine=engine,
         binary=binary,
-        collective=collective or "all_reduce",
+        collective=collective,
         min_bytes=None if min_bytes is None else bench_options.parse_size("-b", min_bytes),
         max_bytes=None if max_bytes is None else bench_options.parse_size("-e", max_bytes),
         factor=factor,

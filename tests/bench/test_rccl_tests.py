@@ -26,7 +26,7 @@ def three(make_module_cluster, stand_ins):
 
 @pytest.fixture(scope="module")
 def gpus(make_module_cluster, stand_ins):
-    cluster = make_module_cluster(3, hardware=hardware.mi300x(), networks=[MGMT, FABRIC, *RAILS])
+    cluster = make_module_cluster(3, hardware=hardware.mi300x(hcas=2), networks=[MGMT, FABRIC, *RAILS[:2]])
     install(cluster, stand_ins / "mpi")
     install(cluster, stand_ins / "alone", "alone")
     return cluster
@@ -95,7 +95,7 @@ def test_a_hang_ends_at_the_time_out_and_leaves_nothing(three):
 def test_gpus_are_held_until_a_killed_controller_has_left_nothing(gpus):
     gpus.inventory(job={"env": {"STAND_IN": "hang"}, "nproc_per_node": 1})
     first = gpus.spawn("rccl-bench", *SWEEP).wait_for_output("1 MiB")
-    assert "held by bench-" in gpus.orch("rccl-bench", "--engine", "tcp").expect(3).stderr
+    assert "held by bench-" in gpus.orch("rccl-bench", "--engine", "tcp", "-l", "gpu02").expect(3).stderr
     shared = gpus.orch("rccl-bench", "--engine", "tcp", "-e", "1K", "--share").expect(0)
     assert "have GPUs, but this measures TCP" in shared.stderr
     first.kill()
@@ -125,7 +125,7 @@ def test_a_gpu_cluster_hears_why_it_gets_no_gpu_figure(gpus):
 
 def test_a_slow_hca_is_named(gpus):
     nodes = with_env(gpus, gpu02={"STAND_IN_SLOW_HCA": "mlx5_1"})
-    gpus.inventory(job={"nproc_per_node": 1}, nodes=nodes, defaults={"hcas": ["mlx5_0", "mlx5_1"]})
+    gpus.inventory(job={"nproc_per_node": 1}, nodes=nodes)
     shown = gpus.orch("rccl-bench", "--all-pairs").expect(1).stdout
     assert "gpu02 is slow" in shown and re.search("Rail mlx5_1(:1)? is slow on gpu02", shown) and "mlx5_0" not in shown
 

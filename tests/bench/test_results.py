@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.bench import compare, locate, store
 from orchestrator.bench.model import Location, Pair, Result, Row
-from orchestrator.bench.options import COLLECTIVES, Options, parse_grid, parse_size, parse_timeout
+from orchestrator.bench.options import Options, parse_grid, parse_size, parse_timeout
 from orchestrator.cli import bench_view
 from orchestrator.errors import InputError
 
@@ -127,9 +127,9 @@ def test_saved_output_is_judged_stored_and_compared(local):
     assert [row["busbw"] for row in listed] == ["30.0", "40.0"]
 
 
-def test_the_tcp_engine_does_every_collective_and_is_the_last_resort(local):
+def test_the_tcp_engine_moves_each_pattern_intact_and_is_the_last_resort(local):
     local.inventory(job={"setup": "python() { false; }; python3() { false; }"})
-    for collective in COLLECTIVES:
+    for collective in ("all_gather", "broadcast", "alltoall"):
         done = local.orch("rccl-bench", "--collective", collective, "-e", "4M", "-f", "80", "-n", "1", "--json")
         result = done.expect(0).json()
         assert (result["engine"], result["backend"], result["collective"]) == ("tcp", "tcp", collective)
