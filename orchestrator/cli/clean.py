@@ -8,7 +8,7 @@ from orchestrator.cli import console, options, times
 
 
 def command(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Only this run, whatever its age.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="Only this run, whatever its age.")] = None,
     inventory: options.InventoryOption = None,
     older_than: Annotated[str, typer.Option(metavar="TIME", help="Runs that ended this long ago.")] = "7d",
     everything: Annotated[bool, typer.Option("--all", "-a", help="Every run that has ended.")] = False,

@@ -80,7 +80,7 @@ def command(
     if sync:
         syncing.check(job)
     access = options.access(accept_new, ask_pass)
-    password = _sudo_password() if ask_become_pass else None
+    password = options.ask_secret("sudo password: ") if ask_become_pass else None
     lines = exec_view.Lines([node.name for node in nodes])
     with Connector(access, reporter) as connector:
         connected = connector.try_connect(nodes)
@@ -118,12 +118,3 @@ def _seconds(text: str) -> float | None:
     if seconds == 0:
         raise InputError("--timeout: 0 would stop the command at once", "Leave it out for no limit.")
     return seconds
-
-
-def _sudo_password() -> str:
-    import getpass
-
-    try:
-        return getpass.getpass("sudo password: ")
-    except EOFError:
-        raise InputError("no password was typed") from None

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -63,7 +64,7 @@ def command(
             collect(found, out, selection)
             console.reporter.note(f"Saved the logs and the plan of run {found.id} in {out}")
             return
-        with Stream(names, timestamps=timestamps) as stream:
+        with Stream(names, timestamps=timestamps) as stream, suppress(BrokenPipeError):  # as into `head`
             for block in blocks:
                 show_as_json(block) if as_json else stream.show(block)
 

@@ -53,10 +53,14 @@ class Commands(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         """A stand-in, good for listing and completing names."""
+        summary = next((commands[cmd_name] for commands in PANELS.values() if cmd_name in commands), None)
+        return TyperCommand(cmd_name, help=summary) if summary else None
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        room = max(map(len, self.list_commands(ctx)))
         for panel, commands in PANELS.items():
-            if cmd_name in commands:
-                return TyperCommand(cmd_name, help=commands[cmd_name], rich_help_panel=panel)
-        return None
+            with formatter.section(panel):
+                formatter.write_dl([(name.ljust(room), summary) for name, summary in commands.items()])
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if self.get_command(ctx, args[0]):
@@ -77,11 +81,27 @@ class Command(TyperCommand):
             args, ctx.meta["trailing"] = args[:cut], args[cut + 1 :]
         return super().parse_args(ctx, args)
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), *(["[-- COMMAND...]"] if self.context_settings.get("obj") else ())]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Typer's plain help, which fits any terminal and needs no Rich, with the sections of its rich one."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                is_argument = parameter.param_type_name == "argument"
+                title = "Arguments" if is_argument else getattr(parameter, "rich_help_panel", None) or "Options"
+                sections.setdefault(title, []).append((record[0].removesuffix(" <str>"), record[1]))
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
 
 def load_command(name: str) -> Any:
     module = importlib.import_module(f"orchestrator.cli.{name.replace('-', '_')}")
     settings = {"obj": "trailing"} if getattr(module, "TAKES_TRAILING_WORDS", False) else {}
-    single = typer.Typer(add_completion=False)
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
     single.command(name, cls=Command, context_settings=settings)(module.command)
     return typer.main.get_command(single)
 
@@ -89,6 +109,7 @@ def load_command(name: str) -> Any:
 app = typer.Typer(
     cls=Commands,
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import getpass
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator.cli import console
 from orchestrator.errors import InputError, NodeError
 
 if TYPE_CHECKING:
@@ -18,13 +20,13 @@ if TYPE_CHECKING:
 _SSH = "SSH"
 InventoryArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[INV]", help="Inventory. Default: $ORCH_INVENTORY, then ./inventory.yml."),
+    typer.Argument(metavar="INV", help="Inventory. Default: $ORCH_INVENTORY, then ./inventory.yml."),
 ]
 InventoryOption = Annotated[
     str | None, typer.Option("--inventory", "-i", metavar="INV", help="Inventory file, or hosts as a,b,")
 ]
 RunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="An id, a unique prefix or a job name. Default: the latest run.")
+    str | None, typer.Argument(metavar="RUN", help="An id, a unique prefix or a job name. Default: the latest run.")
 ]
 Limit = Annotated[
     str | None, typer.Option("--limit", "-l", metavar="NODES", help="Only these nodes or groups; !x leaves x out.")
@@ -56,16 +58,18 @@ def trailing_words(context: typer.Context) -> list[str]:
     return list(context.meta.get("trailing", ()))
 
 
-def access(accept_new: bool, ask_pass: bool) -> Access:
-    from orchestrator.cli import console
-    from orchestrator.remote.access import Access
+def ask_secret(prompt: str) -> str:
+    """On the terminal or, where there is none, from stdin."""
+    with console.reporter.paused(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", getpass.GetPassWarning)
+        try:
+            return getpass.getpass(prompt)
+        except EOFError:
+            raise InputError("no password was typed") from None
 
-    def ask_secret(prompt: str) -> str:
-        with console.reporter.paused():
-            try:
-                return getpass.getpass(prompt)
-            except EOFError:
-                raise InputError("no password was typed") from None
+
+def access(accept_new: bool, ask_pass: bool) -> Access:
+    from orchestrator.remote.access import Access
 
     def ask_trust(keys: Sequence[str]) -> bool:
         with console.reporter.paused():
@@ -80,14 +84,12 @@ def access(accept_new: bool, ask_pass: bool) -> Access:
 
 def contact(accept_new: bool, ask_pass: bool) -> Contact:
     """For commands about a run, which ask for a password only if they must visit its nodes."""
-    from orchestrator.cli import console
     from orchestrator.run.contact import Contact
 
     return Contact(lambda: access(accept_new, ask_pass), console.reporter)
 
 
 def warn_of_missing_logs(errors: Sequence[NodeError]) -> None:
-    from orchestrator.cli import console
     from orchestrator.hosts import fold
 
     if errors:

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 def command(
     subjects: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN | FILE...]", help="A run, or any launcher's log files, one a node in rank order."),
+        typer.Argument(metavar="RUN | FILE...", help="A run, or any launcher's log files, one a node in rank order."),
     ] = None,
     inventory: options.InventoryOption = None,
     attempt: options.Attempt = None,

@@ -47,9 +47,10 @@ def job_environments(
 ) -> dict[str, Environment]:
     """What the job would have on each node. Where no plan can be made, all the rest: that is when one wants to look."""
     from orchestrator.discovery.survey import survey
-    from orchestrator.jobs import prepare
+    from orchestrator.jobs import images, prepare
 
     template_env = prepare.check(job)
+    images.get_ready(fleet, job, reporter)
     planned: dict[str, Mapping[str, str]] = {node.name: {**template_env, **node.env} for node in fleet.nodes}
     try:
         plan = survey(fleet, job, probe=probe, template_env=template_env, reporter=reporter).plan

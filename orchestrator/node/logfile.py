@@ -46,7 +46,8 @@ class LogFile:
         if not entries:
             return []
         start = self.offset(first)
-        data = _read(self.data_path, start, max(0, min(entries[-1][1] - start, size + MAX_CHUNK)))
+        last = next((end for _, end, _ in entries if end - start >= size), max(end for _, end, _ in entries))
+        data = _read(self.data_path, start, max(0, min(last - start, size + MAX_CHUNK)))
         chunks, cut = [], 0
         for time, end, stream in entries:
             if cut >= size or not cut < end - start <= len(data):  # a crash of the machine can leave a torn end

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from orchestrator.diagnose.health.preflight import preflight
 from orchestrator.discovery.survey import report_warnings, survey
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job
-from orchestrator.jobs import prepare
+from orchestrator.jobs import images, prepare
 from orchestrator.plan.model import Plan
 from orchestrator.remote.commands import Environment
 from orchestrator.remote.fleet import Fleet
@@ -45,12 +46,11 @@ def get_ready(fleet: Fleet, job: Job, attempt: int, options: Options, reporter: 
         from orchestrator.jobs.sync import sync
 
         sync(fleet, job, reporter)
-    if job.container:
-        from orchestrator.jobs import images
-
-        images.get_ready(fleet, job, reporter)
-    plan = survey(fleet, job, probe=options.probe, template_env=prepare.check(job), reporter=reporter).plan
+    images.get_ready(fleet, job, reporter)
+    found = survey(fleet, job, probe=options.probe, template_env=prepare.check(job), reporter=reporter)
+    plan = found.plan
     report_warnings(plan, reporter)
+    preflight(found.facts, plan, job, reporter)
     launches = prepare.prepare(fleet, job, plan, attempt=attempt, reporter=reporter)
     skewed = fleet.only(session.name for session in fleet if session.clock_offset)
     offsets = skewed.each(lambda session: clock_offset(session, measured=True)).require("cannot be reached")

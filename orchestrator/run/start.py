@@ -97,6 +97,10 @@ def _check(job: Job) -> None:
         )
     prepare.check(job)
     secret_values(job)
+    if job.sync:
+        from orchestrator.jobs import sync
+
+        sync.check(job)
 
 
 def _remembering(access: Access, typed: dict[str, str]) -> Access:
