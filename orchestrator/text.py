@@ -6,6 +6,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms])"
 _ESCAPE = re.compile(
     r"(?P<colour>\x1b\[[0-9;:]{0,64}m)"
     r"|\x1b\[[0-?]*[ -/]*[@-~]"  # cursor movement, modes, queries
@@ -39,6 +41,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def seconds_in(text: str) -> float | None:
+    """`90`, `90s`, `10m` or `1h30m`; None for anything else."""
+    text = text.strip().lower()
+    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
+    if not re.fullmatch(f"(?:{_AMOUNT} ?){{1,4}}", text):
+        return None
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
 
 
 def duration(seconds: float) -> str:

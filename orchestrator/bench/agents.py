@@ -55,7 +55,7 @@ class Agent:
         self.gone = ""
         self._said: deque[str] = deque(maxlen=20)
         self._call = session.start(
-            "dialogue.run",
+            "commands.converse",
             on_event=engine.Lines(self._hear).feed,
             command=[python, "-c", _READ_PROGRAM],
             environment=environment.to_wire(),
@@ -238,7 +238,7 @@ class TcpEngine(AgentEngine):
     def start(self) -> Outcomes[dict[str, Any]]:
         """On the helper's own Python, outside `setup` and the container, which may have none."""
         return self.site.fleet.only(self.site.names).each(
-            lambda session: self._launch(session.name, session.call("dialogue.interpreter"), Environment())
+            lambda session: self._launch(session.name, session.call("commands.interpreter"), Environment())
         )
 
     def local_ranks(self, name: str) -> int:

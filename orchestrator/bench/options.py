@@ -88,13 +88,6 @@ def parse_size(flag: str, text: str) -> int:
     return int(float(match[1]) * (1 << 10 * " KMG".index(match[2].upper() or " ")))
 
 
-def parse_timeout(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smh]?)", text.strip(), re.ASCII)
-    if not match:
-        raise InputError(f'--timeout: "{text}" is not a time', "Write seconds, 90s, 10m or 2h.")
-    return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
-
-
 def parse_grid(entries: Iterable[str]) -> dict[str, list[str]]:
     """`NAME=a,b` gives NAME two values; `\\,` is a comma within one."""
     grid: dict[str, list[str]] = {}

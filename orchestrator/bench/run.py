@@ -16,7 +16,7 @@ from orchestrator.bench.planning import plan_site
 from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Cluster
-from orchestrator.jobs import prepare
+from orchestrator.jobs import images, prepare
 from orchestrator.remote.commands import secret_values
 from orchestrator.remote.connector import Access, Connector
 from orchestrator.remote.fleet import Fleet
@@ -68,7 +68,9 @@ def opened(
         reached = connector.try_connect(cluster.active)
         if not options.locating or len(reached.results) < 2:
             reached.require("cannot be reached")
-        site, dead = plan_site(Fleet(reached.results.values()), cluster.job, template_env, options, reporter)
+        fleet = Fleet(reached.results.values())
+        images.get_ready(fleet, cluster.job, reporter)
+        site, dead = plan_site(fleet, cluster.job, template_env, options, reporter)
         site.fleet.each(
             lambda session: session.call(
                 "claims.gpus", indexes=list(site.plan[session.name].gpus), holder=holder, share=options.share

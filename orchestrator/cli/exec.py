@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import console, options
+from orchestrator.cli import console, options, times
 from orchestrator.errors import InputError, NotReady
 from orchestrator.text import count
 
@@ -111,10 +111,7 @@ def command(
 
 
 def _seconds(text: str) -> float | None:
-    from orchestrator.inventory import kinds
-    from orchestrator.inventory.yamlfile import Item
-
-    seconds: float | None = kinds.DURATION.read(Item(text, "--timeout"), "the limit")
+    seconds = None if text == "off" else times.seconds(text, "--timeout")
     if seconds == 0:
         raise InputError("--timeout: 0 would stop the command at once", "Leave it out for no limit.")
     return seconds

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli import console, options
+from orchestrator.cli import console, options, times
 from orchestrator.errors import InputError, OrchError
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def command(
         grid=bench_options.parse_grid(grid or ()),
         min_busbw=min_busbw,
         compare=compare,
-        timeout=bench_options.parse_timeout(timeout),
+        timeout=times.seconds(timeout, "--timeout"),
         share=share,
         probe=not no_probe,
     )

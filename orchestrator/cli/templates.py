@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A template's name, or its file.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A template's name, or its file.")] = None,
     inventory: options.InventoryOption = None,
     as_json: options.Json = False,
 ) -> None:

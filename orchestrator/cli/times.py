@@ -7,21 +7,11 @@ import time
 from datetime import date, datetime
 
 from orchestrator.errors import InputError
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_AMOUNT = r"(\d{1,9}(?:\.\d+)?)([smhd])"
-
-
-def _span(text: str) -> float | None:
-    text = text.strip().lower()
-    text += "s" if text[-1:].isdigit() else ""
-    if not re.fullmatch(f"(?:{_AMOUNT})+", text):
-        return None
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
+from orchestrator.text import seconds_in
 
 
 def seconds(text: str, flag: str) -> float:
-    span = _span(text)
+    span = seconds_in(text)
     if span is None:
         raise InputError(f'{flag}: "{text}" is not a length of time', "Write seconds, 90s, 10m, 2h or 7d.")
     return span
@@ -29,7 +19,7 @@ def seconds(text: str, flag: str) -> float:
 
 def moment(text: str, flag: str) -> float:
     """So long ago, or a date or time of day, which is local unless it names its zone."""
-    span = _span(text)
+    span = seconds_in(text)
     if span is not None:
         return time.time() - span
     written = f"{date.today()}T{text}" if re.match(r"\d\d:\d\d", text) else text

@@ -14,13 +14,12 @@ from orchestrator import hosts
 from orchestrator.errors import InputError
 from orchestrator.inventory.mistakes import Mistakes, choose_from, located, lookalike, quoted
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.text import seconds_in
 
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 _IDENTIFIER_FIX = "Use letters, digits and _, and do not start with a digit."
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _MAX_SHELL_WORDS = 65_536
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms])"
 
 
 class Kind(NamedTuple):
@@ -146,10 +145,10 @@ def _duration(item: Item, key: str) -> float | None:
     text = item.text(key).strip().lower()
     if text in ("off", "false"):  # a YAML 1.1 tool that rewrites the file turns off into false
         return None
-    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
-    if not re.fullmatch(f"(?:{_AMOUNT} ?){{1,4}}", text):
+    seconds = seconds_in(text)
+    if seconds is None:
         raise wrong(item, key, "a time", "Write seconds, 90s, 10m, 2h or off.")
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, text))
+    return seconds
 
 
 def _timeout(item: Item, key: str) -> float | None:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import InputError, NodeError
+from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
-from orchestrator.jobs.transfer import Batches, Source, Written, deliver, read_from
+from orchestrator.jobs.transfer import Batches, Source, Written, deliver
 from orchestrator.node import trees
 from orchestrator.node.trees import Entry
 from orchestrator.text import count, size
 
 if TYPE_CHECKING:
     from orchestrator.remote.fleet import Fleet
-    from orchestrator.remote.session import Session
 
 
 def check(job: Job) -> None:
@@ -38,21 +37,6 @@ def sync(fleet: Fleet, job: Job, reporter: Reporter = QUIET) -> dict[str, Writte
         written = deliver(fleet, scan(job, reporter), reporter).require("cannot be synced")
     _report(written, reporter)
     return written
-
-
-def copy_folder(origin: Session, folder: str, targets: Fleet, reporter: Reporter = QUIET) -> dict[str, Written]:
-    """Make `folder`, which starts at each node's workdir, hold on `targets` what it holds on `origin`.
-
-    The data passes through the controller's memory, not its disk. Raises NodeError for the origin, or NotReady.
-    """
-    with reporter.phase(f"Copying {folder} from {origin.name}"):
-        listed = origin.call("fetch.listing", workdir=origin.node.workdir, path=folder, contents=True)
-        if not listed:
-            raise NodeError(origin.name, f"{folder} is empty or does not exist")
-        entries, places = [Entry._make(entry) for _, entry in listed], [place for place, _ in listed]
-        others = targets.only(name for name in targets.sessions if name != origin.name)
-        source = Source(entries, places, partial(read_from, origin))
-        return deliver(others, source, reporter, below=folder).require(f"cannot receive {folder}")
 
 
 def scan(job: Job, reporter: Reporter = QUIET) -> Source:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import select
+import sys
+import threading
 import time
 
 from . import processes, shell
+from .helper import Cancelled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,12 +22,42 @@ _GRACE = 3.0
 
 def run(call: Call, command: str | list[str], environment: dict[str, Any], limit: float | None) -> int | None:
     """Emits `stdout` and `stderr`. Returns the exit code, or None when the time limit or a cancel stopped it."""
+    process = _start(command, environment)
+    process.finish_input(call.blob)
+    return _see_through(call, process, limit, leave_nothing=False)
+
+
+def converse(call: Call, command: str | list[str], environment: dict[str, Any]) -> int | None:
+    """As `run`, but its stdin is the blobs that the call receives, and nothing that it started outlives it."""
+    process = _start(command, environment)
+    threading.Thread(target=_feed, args=(call, process), daemon=True).start()
+    try:
+        return _see_through(call, process, None, leave_nothing=True)
+    finally:
+        call.cancel()
+
+
+def interpreter(call: Call) -> str:
+    return sys.executable
+
+
+def _feed(call: Call, process: shell.Shell) -> None:
+    try:
+        while True:
+            process.write(call.receive()[1])
+    except Cancelled:
+        os.close(process.stdin)
+
+
+def _start(command: str | list[str], environment: dict[str, Any]) -> shell.Shell:
     setup = shell.setup_lines(environment)
     if setup:
         setup = ["exec 8<&0 </dev/null", *setup, "exec <&8 8<&-"]  # stdin is the command's alone
     lines = [*shell.enter_lines(environment), *setup, shell.command_line(command)]
-    process = shell.Shell(environment, lines, os.urandom(8).hex())
-    process.finish_input(call.blob)
+    return shell.Shell(environment, lines, os.urandom(8).hex())
+
+
+def _see_through(call: Call, process: shell.Shell, limit: float | None, leave_nothing: bool) -> int | None:
     streams = {process.stdout: "stdout", process.stderr: "stderr"}
     deadline = time.monotonic() + (float("inf") if limit is None else limit)
     code, pause = None, 0.001
@@ -34,8 +67,9 @@ def run(call: Call, command: str | list[str], environment: dict[str, Any], limit
             if not streams:  # it is about to exit, unless it only redirected its output
                 pause = min(2 * pause, 0.1)
             code = processes.reap(process.pid)
-        if code is None:
+        if code is None or leave_nothing:
             process.terminate(_GRACE)
+        if code is None:
             processes.reap(process.pid)
         for _ in range(32):  # what the pipes hold now; a daemon that the command left may write for ever
             if not _relay(call, streams, 0):

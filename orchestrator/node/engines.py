@@ -118,14 +118,23 @@ def _try_image(engine: Engine, container: Mapping[str, Any], call: Call | None) 
     works, complaint = _try(engine, flags, image)
     if works:
         return Setup(engine, flags)
-    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    modest = [
-        flag.partition("memlock=")[0] + f"memlock={hard}:{hard}" if "memlock=" in flag else flag for flag in flags
-    ]
-    if modest != flags and _try(engine, modest, image)[0]:
-        return Setup(engine, modest, f"{engine.name} cannot grant the memlock limit, so it is {hard >> 10} KiB")
+    modest = _within_hard_limits(flags)
+    if "limit" in complaint and _try(engine, modest, image)[0]:
+        hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        lowered = hard >= 0 and any("memlock=" in flag for flag in flags)
+        return Setup(
+            engine, modest, f"{engine.name} cannot grant the memlock limit, so it is {hard >> 10} KiB" * lowered
+        )
     fix = "Check `container.args`, and that the image has bash. NVIDIA GPUs need the NVIDIA Container Toolkit."
     raise Refusal(f"{engine.name} cannot run {image}: {complaint}", fix)
+
+
+def _within_hard_limits(flags: list[str]) -> list[str]:
+    """An engine that may not raise limits can fail on its own defaults too."""
+    limits = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
+    hard = {name: "{0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in limits.items()}
+    kept = [flag.partition("memlock=")[0] + hard["memlock"] if "memlock=" in flag else flag for flag in flags]
+    return kept + [f"--ulimit={value}" for name, value in hard.items() if not any(f"{name}=" in flag for flag in flags)]
 
 
 def _try(engine: Engine, flags: Sequence[str], image: str) -> tuple[bool, str]:

@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator.bench import compare, locate, store
 from orchestrator.bench.model import Location, Pair, Result, Row
-from orchestrator.bench.options import Options, parse_grid, parse_size, parse_timeout
-from orchestrator.cli import bench_view
+from orchestrator.bench.options import Options, parse_grid, parse_size
+from orchestrator.cli import bench_view, times
 from orchestrator.errors import InputError
 
 GIB = 1 << 30
@@ -41,7 +41,7 @@ def test_a_grid_value_may_hold_a_comma():
     "mistake, message",
     [
         (lambda: parse_size("-e", "1,5G"), "-e: .* is not a size"),
-        (lambda: parse_timeout("soon"), "--timeout"),
+        (lambda: times.seconds("soon", "--timeout"), "--timeout"),
         (lambda: parse_grid(["A B=1"]), "NAME=VALUE"),
         (lambda: parse_grid(["A"]), "NAME=VALUE"),
         (lambda: Options(min_bytes=2048, max_bytes=8), "larger than -e"),

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.errors import InputError, NotReady
 from orchestrator.inventory.model import Job
-from orchestrator.jobs.sync import copy_folder, scan, sync
+from orchestrator.jobs.sync import scan, sync
 from tests.support import need
 from tests.sync.trees import harvest, plant
 
@@ -103,16 +103,6 @@ def test_a_missing_path_is_bad_input_and_touches_no_node(fleet_in, tmp_path):
     with pytest.raises(InputError, match="typo does not exist"):
         sync(fleet_in(tmp_path / "node"), job(tmp_path, "typo"))
     assert not (tmp_path / "node").exists()
-
-
-def test_a_folder_is_copied_from_one_node_to_the_others(fleet_in, tmp_path):
-    plant(tmp_path / "a", {"out/step-9/state": "9", "out/step-1/state": "1"})
-    (tmp_path / "a/out/step-9/weights").write_bytes(os.urandom(5 << 20) + bytes(3 << 20))
-    fleet = fleet_in(*(tmp_path / name for name in "abc"))
-    assert set(copy_folder(fleet["a"], "out/step-9", fleet)) == {"b", "c"}
-    for name in "bc":
-        assert os.listdir(tmp_path / name / "out") == ["step-9"]
-        assert filecmp.cmp(tmp_path / "a/out/step-9/weights", tmp_path / name / "out/step-9/weights", shallow=False)
 
 
 @pytest.mark.namespaces
