@@ -1,0 +1,162 @@
+"""`orch doctor` and `orch up` on real hosts with simulated MI300X and RoCE hardware."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import FABRIC, MGMT, RAILS, hardware, podman
+
+pytestmark = pytest.mark.namespaces
+
+FILES = {
+    "/proc/cmdline": "ro quiet iommu=pt\n",
+    "/proc/sys/kernel/numa_balancing": "0\n",
+    "/opt/rocm/.info/version": "6.3.3-74\n",
+    "/etc/os-release": 'ID=ubuntu\nVERSION_ID="22.04"\n',
+    "/proc/sys/kernel/osrelease": "6.8.0-45-generic\n",
+}
+# Speaks TCP where the real one speaks RDMA. The client fails unless a server on the same rail waits at that port.
+PINGPONG = """#!/bin/bash
+rail=$2 port=$6 host=${11}
+[ "$9 ${10}" = "-g 3" ] || { echo "wrong GID index"; exit 1; }
+[ -e ~/dead-$rail ] && [ "$host" ] && { echo "Failed status transport retry counter exceeded (12)"; exit 1; }
+[ "$host" ] || exec python3 -S -c "
+import _socket; s = _socket.socket(); s.bind(('', $port)); s.listen()
+import os; os.write(s._accept()[0], b'$rail')"
+{ exec 3<>/dev/tcp/$host/$port; } 2>/dev/null || { echo "Couldn't connect to $host:$port"; exit 1; }
+[ "$(cat <&3)" = $rail ]
+"""
+PROGRAMS = {"rocm-smi": "echo {}", "ibv_rc_pingpong": PINGPONG}
+JOB = {"command": "true", "setup": "export PYTHONPATH=~/site"}
+
+
+def mi300x_cluster(make, hosts, **options):
+    cluster = make(
+        hosts, hardware=hardware.mi300x(), networks=[MGMT, FABRIC, *RAILS], files=FILES, programs=PROGRAMS, **options
+    )
+    for host in cluster:
+        (host.home / "site").mkdir()
+        shutil.copy(Path(__file__).with_name("fake_torch.py"), host.home / "site" / "torch.py")
+    return cluster
+
+
+def troubles(result):
+    found = result.json()["findings"]
+    assert all(set(each) == {"check", "level", "nodes", "message", "fix"} for each in found)
+    return {(each["check"], *each["nodes"]): each for each in found if each["level"] in ("warn", "fail")}
+
+
+def passed(result, check):
+    found = result.json()["findings"]
+    return [name for each in found if (each["check"], each["level"]) == (check, "ok") for name in each["nodes"]]
+
+
+@pytest.fixture(scope="module")
+def healthy(make_module_cluster):
+    return mi300x_cluster(make_module_cluster, 2)
+
+
+def test_a_healthy_cluster_gives_no_warning_and_nothing_is_left_behind(healthy):
+    result = healthy.orch("doctor", healthy.inventory(job=JOB), "--deep", "--json").expect(0)
+    assert troubles(result) == {}
+    for check in ("pairs", "mtu", "plan", "rocm-support", "torch-gpus", "compute", "rdma-traffic", "rdma-verbs"):
+        assert passed(result, check) == ["gpu01", "gpu02"], check
+    assert [path.name for path in (healthy[0].home / "site").iterdir()] == ["torch.py"]
+    assert not healthy.processes()
+
+
+def test_a_live_run_is_named_and_left_alone(healthy):
+    inventory = healthy.inventory(job={**JOB, "command": "sleep 600"})
+    started = healthy.orch("up", "-d", inventory).expect(0)
+    run = started.stdout.strip()
+    try:
+        assert "warning" not in started.stderr
+        result = healthy.orch("doctor", inventory, "--deep", "--json").expect(0)
+        [(key, finding)] = troubles(result).items()
+        assert key == ("gpu-memory", "gpu01", "gpu02")
+        assert run in finding["message"]
+        assert passed(result, "compute") == passed(result, "rdma-traffic") == []
+        assert healthy.orch("status", run, "--json").json()["state"] == "running"
+    finally:
+        healthy.orch("down", run)
+
+
+def test_a_dead_rail_and_a_gpu_that_miscalculates_fail_the_deep_checks(healthy):
+    dead = healthy[1].home / "dead-mlx5_5"
+    dead.touch()
+    inventory = healthy.inventory(job=JOB, nodes={"gpu01": {"env": {"FAKE_TORCH_FAULTY": "cuda:6"}}, "gpu02": {}})
+    found = troubles(healthy.orch("doctor", inventory, "--deep", "--json").expect(1))
+    dead.unlink()
+    assert set(found) == {("compute", "gpu01"), ("rdma-traffic", "gpu02")}
+    assert found["compute", "gpu01"]["message"].startswith("GPU 6: ")
+    assert "from mlx5_5 to gpu01: Failed status" in found["rdma-traffic", "gpu02"]["message"]
+
+
+@pytest.fixture(scope="module")
+def ailing(make_module_cluster):
+    """An ordinary user, whose memlock limit is low on both hosts. All else is wrong on gpu02 alone."""
+    closed = hardware.mi300x(gpus=1, hcas=1)
+    closed.hcas[0].opens = False
+    odd = {
+        **FILES,
+        "/proc/cmdline": "ro quiet\n",
+        "/etc/rccl.conf": "NCCL_PROTO=Simple\n",
+        "/etc/systemd/logind.conf": "[Login]\nRemoveIPC=yes\n",
+        "/opt/rocm/.info/version": "6.4.1-83\n",
+    }
+    return make_module_cluster(
+        4,
+        user="alice",
+        hardware=hardware.mi300x(gpus=1, hcas=1),
+        networks=[MGMT, RAILS[0]],
+        files={**FILES, "/etc/security/limits.conf": "alice - memlock 8192\n"},
+        per_host={"gpu02": {"hardware": closed, "files": odd}},
+    )
+
+
+def test_up_warns_of_the_odd_host_and_still_starts(ailing):
+    result = ailing.orch("up", ailing.inventory(job={"command": "true"})).expect(0)
+    about_it = [line for line in result.stderr.splitlines() if line.startswith("warning: gpu02: ")]
+    for words in ("RemoveIPC", "iommu=pt", "NCCL_PROTO=Simple", "ROCm 6.4.1", "ibv_devices"):
+        assert sum(words in line for line in about_it) == 1, words
+    assert "enable-linger alice" in result.stderr
+    assert "TCP sockets" in result.stderr
+
+
+def test_up_raises_memlock_as_far_as_it_may_and_names_the_fix(ailing):
+    for host in ailing:
+        host.write(".bashrc", "ulimit -Sl 64; ulimit -Hl 4096\n")
+    result = ailing.orch("up", ailing.inventory(job={"command": "ulimit -l"}), "--limit", "gpu01,gpu03").expect(0)
+    assert result.stdout.count("4096") == 2
+    assert "warning: gpu[01,03]: memlock is 4 MiB" in result.stderr
+    assert "orch play gpu-access" in result.stderr
+
+
+def test_a_hung_tool_and_a_dead_host_are_findings_and_the_rest_is_checked(ailing):
+    ailing["gpu03"].program("rocm-smi", "echo asked >> ~/asked; exec sleep 600")
+    ailing["gpu04"].stop_sshd()
+    result = ailing.orch("doctor", ailing.inventory(), "--json").expect(1)
+    found = troubles(result)
+    on_gpu02 = {"iommu", "logind", "rdma-verbs", "same-settings", "same-rocm"}
+    assert {key for key in found if key[0] != "plan"} == {
+        ("connection", "gpu04"),
+        ("gpu-tools", "gpu03"),
+        ("memlock", "gpu01", "gpu02", "gpu03"),
+        *((check, "gpu02") for check in on_gpu02),
+    }
+    assert all(finding["fix"] for finding in found.values())
+    assert passed(result, "gpu-ecc") == ["gpu01", "gpu02", "gpu03"]
+    assert (ailing["gpu03"].home / "asked").read_text() == "asked\n"
+    assert not ailing["gpu03"].processes()
+
+
+def test_the_container_is_entered_where_its_image_is_and_never_pulled(make_cluster):
+    cluster = make_cluster(2)
+    podman.enable(cluster, image=None)
+    podman.add_image([cluster[0]], podman.IMAGE)
+    job = {"container": {"image": podman.IMAGE, "args": ["--env=ROCBLAS_LAYER=3"]}}
+    result = cluster.orch("doctor", cluster.inventory(job=job), "--json").expect(0)
+    assert ("variables", "gpu01") in troubles(result)
+    assert passed(result, "environment") == passed(result, "same-image") == ["gpu01"]
+    assert "has not been pulled" in result.stdout
