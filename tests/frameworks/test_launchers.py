@@ -84,9 +84,10 @@ def test_a_killed_deepspeed_launcher_fails_the_run(two_hosts):
 @pytest.mark.parametrize("code", [0, 7])
 def test_ray_spans_two_hosts_and_ends_with_its_driver(two_hosts, code):
     small = ["--num-cpus", "1", "--object-store-memory", "100000000"]
-    write_job(two_hosts, "ray", "ray", {"driver.py": RAY}, params={"script": "driver.py", "options": small})
+    params = {"script": "driver.py", "options": small, "head_options": ["--temp-dir", "/dev/shm/ray"]}  # /tmp is shared
+    write_job(two_hosts, "ray", "ray", {"driver.py": RAY}, params=params)
     done = two_hosts.orch("up", "--", str(code), timeout=PATIENCE).expect(1 if code else 0)
-    assert "ran on ['gpu01', 'gpu02'] with []" in done.stdout
+    assert "ran on ['gpu01', 'gpu02'] with []" in done.stdout, done.output
     head, worker = two_hosts.orch("status", "--json").json()["nodes"]
     assert head["exit_code"] == code
     assert worker["state"] != "failed"
