@@ -62,7 +62,7 @@ def test_the_wheel_ships_every_inventory_template_and_playbook(repository, wheel
 @pytest.mark.parametrize("source", ["wheel", "git URL"])
 def test_an_installed_orch_trains(source, repository, wheel, venv, make_cluster):
     pip(venv, "uninstall", "--yes", "orch-cluster")
-    pip(venv, "install", wheel if source == "wheel" else f"git+{repository.as_uri()}")
+    pip(venv, "install", "--no-compile", wheel if source == "wheel" else f"git+{repository.as_uri()}")
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
     cluster = make_cluster(2)
