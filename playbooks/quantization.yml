@@ -44,6 +44,7 @@
       environment:
         PATH: "{{ the_folder }}/bin:{{ rocm }}/bin:{{ ansible_env.PATH }}"
         ROCM_PATH: "{{ rocm }}"
+        HIP_PLATFORM: amd
       vars: {stamp: "../../.bitsandbytes-{{ [source.after, target, orch_facts.rocm_version | default('')] | hash }}"}
       when: builds and not (ansible_check_mode and source is changed)
       tags: bitsandbytes

@@ -45,6 +45,6 @@
           touch {{ stamp }}
         chdir: "{{ the_folder }}"
         creates: "{{ stamp }}"
-      environment: {PATH: "{{ rocm }}/bin:{{ ansible_env.PATH }}"}
+      environment: {PATH: "{{ rocm }}/bin:{{ ansible_env.PATH }}", HIP_PLATFORM: amd}
       vars: {stamp: "build/.built-{{ [source.after, target, mpi, rocm, orch_facts.rocm_version | default('')] | hash }}"}
       when: first_on_disk and not (ansible_check_mode and source is changed)

@@ -48,7 +48,7 @@
         std::printf("%d GPUs add vectors correctly\n", gpus);
         return gpus == 0;
       }
-  environment: {PATH: "{{ rocm }}/bin:{{ ansible_env.PATH }}"}
+  environment: {PATH: "{{ rocm }}/bin:{{ ansible_env.PATH }}", HIP_PLATFORM: amd}  # or hipcc may choose nvcc
   tasks:
     - name: Check for an AMD GPU
       assert:

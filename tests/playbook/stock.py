@@ -42,6 +42,7 @@ def wheel(folder, name, version, module=None, code=""):
 def quick_venv(path):
     """A program that makes the venv named last. It borrows this pip, since installing one takes seconds."""
     script = f"""
+        [ "$1" != --help ] || exit 0
         for venv; do :; done
         /usr/bin/python3 -m venv --without-pip "$venv"
         ln -s {Path(pip.__file__).parent} "$(echo "$venv"/lib/*/site-packages)/pip"

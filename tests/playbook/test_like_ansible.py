@@ -19,7 +19,7 @@ gpu03
 from_group=inventory
 from_inventory=7
 """
-SYSTEM = "/run/t /home/trainer /home/visitor /etc/passwd /etc/group /etc/sysctl.conf /etc/orch-* /usr/share/orch-test"
+SYSTEM = "/run/t /home/trainer /home/visitor /etc/group /etc/sysctl.conf /etc/orch-* /usr/share/orch-test"
 EVERYTHING = "/run/s /run/hello /etc/passwd /etc/group /etc/sysctl.d /var/lib/dpkg/status /var/lib/apt /home/steady"
 
 

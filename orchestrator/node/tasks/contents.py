@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import stat
 import time
@@ -103,9 +104,9 @@ def _validate(task: Task, path: str) -> None:
 def _back_up(path: str) -> str:
     import shutil
 
-    copy = f"{path}.{os.getpid()}.{time.strftime('%Y-%m-%d@%H:%M:%S')}~"
-    while os.path.lexists(copy):  # one helper makes every backup, so its pid does not tell two apart
-        copy += "~"
+    # Ansible's number is a new pid each time, and here one helper makes every backup.
+    names = (f"{path}.{number}.{time.strftime('%Y-%m-%d@%H:%M:%S')}~" for number in itertools.count(os.getpid()))
+    copy = next(name for name in names if not os.path.lexists(name))
     shutil.copy2(path, copy)
     with suppress(PermissionError):
         os.chown(copy, os.stat(path).st_uid, os.stat(path).st_gid)

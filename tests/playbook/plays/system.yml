@@ -98,6 +98,7 @@
     - name: What came of it
       shell: |
         dpkg-query -W -f '${Package} ${Version} ${Status}\n' 'orch-*'; apt-mark showauto 'orch-*'
+        grep -v ^root: /etc/passwd
         ls /run/venv/lib/*/site-packages | grep -E 'alpha|beta'
         for r in full shallow tag; do git -C /run/t/$r status -sb; git -C /run/t/$r log --oneline; done
         sysctl net.ipv4.ip_forward net.ipv4.ip_default_ttl net.ipv4.ip_local_port_range
