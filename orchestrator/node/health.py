@@ -32,7 +32,7 @@ def read(call: Call, limit: float, skip: list[str]) -> dict[str, Any]:
     amd = found["cards"].values()
     complete = bool(amd) and all(None not in (card["temperature"], card["uncorrectable"]) for card in amd)
     env = {**login.environment(), "LC_ALL": "C"}
-    commands = {}
+    commands: dict[str, list[str]] = {}
     for name, line in _TOOLS.items():
         tool, *arguments = line.split()
         program = processes.which(tool, env, ["/opt/rocm/bin"])

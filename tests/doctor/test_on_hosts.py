@@ -145,6 +145,7 @@ def test_a_hung_tool_and_a_dead_host_are_findings_and_the_rest_is_checked(ailing
         ("memlock", "gpu01", "gpu02", "gpu03"),
         *((check, "gpu02") for check in on_gpu02),
     }
+    assert "gpu02 cannot use RDMA" in found["plan", "gpu01", "gpu02", "gpu03"]["message"]
     assert all(finding["fix"] for finding in found.values())
     assert passed(result, "gpu-ecc") == ["gpu01", "gpu02", "gpu03"]
     assert (ailing["gpu03"].home / "asked").read_text() == "asked\n"

@@ -68,10 +68,11 @@ def number(nodes: Sequence[Patient]) -> Said:
     if not any(node.vendor for node in nodes):
         yield from ((node.name, Answer(SKIPPED, "no GPU was found")) for node in nodes)
         return
+    fix = "If a GPU has gone, `sudo dmesg` says why, and a reboot often brings it back."
     lost = {node.name: _without_driver(node) for node in nodes}
     richest_first = sorted(nodes, key=lambda node: -len(node.gpus))
     kinds = {node.name: gpus.describe(node.gpus) or "no GPU" for node in richest_first}
-    for name, answer in drift.compare(kinds, f"Many trainers need equal nodes. If a GPU is missing: {_DMESG}"):
+    for name, answer in drift.compare(kinds, fix):
         if lost[name]:
             answer = Answer(FAIL, f"{kinds[name]}; the driver did not take {', '.join(lost[name])}", _DMESG)
         yield name, answer

@@ -18,7 +18,7 @@ _DATA_VOLUMES = ("/root/autodl-tmp", "/workspace", "/mnt/workspace", "/data")
 
 
 def memlock(node: Patient) -> Answers:
-    if not node.active_ports:
+    if not node.active_ports or node.rdma_is_off:
         return
     if node.inside.trouble:
         yield NO_WAY_IN
@@ -105,7 +105,7 @@ def workdir(node: Patient) -> Answers:
     elif kind.startswith("overlay") and mount == "/" and (volume or entered):
         yield Answer(WARN, "the workdir is on a container's own disk, and goes with the container", fix)
     else:
-        yield Answer(OK, f"on {kind}")
+        yield Answer(OK, "on a disk that seems to last")
 
 
 def clock(nodes: Sequence[Patient]) -> Said:

@@ -109,15 +109,19 @@ def _path_word(path: str) -> str:
 
 
 def read(done: Completed, limit: float, secrets: dict[str, str]) -> Inside:
-    stdout, stderr = done.stdout, done.stderr
-    for secret in filter(None, secrets.values()):
-        stdout, stderr = stdout.replace(secret, "***"), stderr.replace(secret, "***")
-    said, python = {}, {}
-    for key, value in re.findall(r"(?m)^orch-doctor (\S+) (.*)$", stdout):
-        if key != "report":
+    def masked(text: str) -> str:
+        for secret in filter(None, secrets.values()):
+            text = text.replace(secret, "***")
+        return text
+
+    said, python, stderr = {}, {}, masked(done.stderr)
+    for key, value in re.findall(r"(?m)^orch-doctor (\S+) (.*)$", done.stdout):
+        if key == "report":
+            python.update(_report(value))
+        elif key.removeprefix("env.") not in secrets:
             said[key] = value
-        elif report := _report(value):
-            python.update(report)
+    if "error" in python:
+        python["error"] = masked(python["error"])
     last_words = "; ".join(stderr.strip().splitlines()[-2 if "orch: setup failed" in stderr else -1 :])[-300:]
     ending = f"no answer within {limit:g} s" if done.code is None else last_words or f"exit code {done.code}"
     if "python" not in said:

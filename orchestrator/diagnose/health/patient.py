@@ -63,6 +63,11 @@ class Patient:
         return [port for port in self.facts.hcas if port.state == "ACTIVE"]
 
     @property
+    def rdma_is_off(self) -> bool:
+        """By the user's own choice."""
+        return bool(self.plan and "RDMA is turned off" in self.plan.left_out.values())
+
+    @property
     def torch(self) -> dict[str, Any]:
         return self.inside.python
 

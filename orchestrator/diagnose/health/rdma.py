@@ -81,19 +81,23 @@ def _subnets(node: Patient, port: HcaPort) -> str:
 
 
 def gid(node: Patient) -> Answers:
-    roce = [port for port in node.active_ports if port.link_layer == "Ethernet"]
+    roce = [port for port in node.active_ports if port.link_layer == "Ethernet" and not _passed_over(node, port)]
     known = [port for port in roce if any(each.version for each in port.gids)]
-    bare = [port for port in known if not _subnets(node, port)]
-    if bare:
+    if bare := [port for port in known if not _subnets(node, port)]:
         fix = "Give its NIC an address. If the port is not meant for training, name the others in `hcas`."
-        chosen = node.plan.hcas if node.plan and node.plan.reasons.get("NCCL_IB_HCA", "").startswith("set") else None
-        if bare := [port for port in bare if chosen is None or port.name in chosen]:
-            yield Answer(WARN, f"no RoCE v2 GID with an IP address on {_names(bare)}", fix)
-            return
-    if len(known) < len(roce):
+        yield Answer(WARN, f"no RoCE v2 GID with an IP address on {_names(bare)}", fix)
+    elif len(known) < len(roce):
         yield Answer(SKIPPED, "a GID table could not be read")
     elif roce:
         yield Answer(OK, "the RoCE ports have RoCE v2 addresses")
+
+
+def _passed_over(node: Patient, port: HcaPort) -> bool:
+    """Whether the job would do without this RoCE port even if it had an address."""
+    plan = node.plan
+    return node.rdma_is_off or bool(
+        plan and (plan.link_layer == "InfiniBand" or plan.left_out.get(port.name) == "not named")
+    )
 
 
 def errors(node: Patient) -> Answers:
@@ -113,7 +117,7 @@ def errors(node: Patient) -> Answers:
 def verbs(node: Patient) -> Answers:
     if node.active_ports and "trouble" in node.container:
         yield NO_WAY_IN
-    else:
+    elif not node.rdma_is_off:
         yield from basics.verbs(node.facts)
 
 

@@ -68,7 +68,9 @@ def _has_right_torch(node: Patient) -> bool:
 def torch_gpus(node: Patient) -> Answers:
     if not node.gpus:
         return
-    seen, wanted = node.torch.get("gpus"), len(node.plan.gpus if node.plan and node.facts.gpus else node.gpus)
+    seen, wanted = node.torch.get("gpus"), len(node.gpus)
+    if node.plan and node.facts.gpus:
+        wanted = min(len(node.plan.gpus), node.plan.nproc)
     built = {target.partition(":")[0] for target in node.torch.get("targets", ())}
     unbuilt = sorted({gpu.target for gpu in node.gpus if gpu.vendor == "amd"} - built - {""})
     fix = "Check *_VISIBLE_DEVICES in `setup`, the device files, and that the driver is no older than torch needs."
@@ -76,6 +78,8 @@ def torch_gpus(node: Patient) -> Answers:
         yield Answer(SKIPPED, "there is no torch for these GPUs")
     elif seen is None:
         yield Answer(FAIL, f"torch cannot count the GPUs: {node.inside.ending}", "See `sudo dmesg`.")
+    elif not seen and not wanted:
+        yield Answer(SKIPPED, "the job is given no GPU")
     elif seen < wanted:
         yield Answer(FAIL, f"torch sees {seen} of {count(wanted, 'GPU')}", fix)
     elif built and unbuilt and "HSA_OVERRIDE_GFX_VERSION" not in node.settings:
