@@ -20,11 +20,12 @@ STYLES = {"succeeded": "green", "running": "cyan", "failed": "red", "unknown": "
 def headline(status: Status, stream: TextIO) -> str:
     state = console.paint(status.state, f"bold {STYLES.get(status.state, '')}", stream)
     took = duration(max(0.0, (status.ended or time.time()) - status.created))
-    span = "" if status.state == "unknown" else f" after {took}" if status.ended else f" for {took}"
+    span = f" after {took}" if status.ended else ""
+    age = f", begun {took} ago" if status.live else ""
     attempt = f", attempt {status.attempt}" if status.attempt > 1 else ""
     verb = "" if status.ended else "is "
     nodes = count(len(status.nodes), "node")
-    return f"Run {status.run} ({printable(status.name)}) {verb}{state}{span} on {nodes}{attempt}"
+    return f"Run {status.run} ({printable(status.name)}) {verb}{state}{span} on {nodes}{attempt}{age}"
 
 
 def node_lines(status: Status, stream: TextIO) -> list[str]:

@@ -122,9 +122,8 @@ def _try_image(engine: Engine, container: Mapping[str, Any], call: Call | None) 
     if "limit" in complaint and _try(engine, modest, image)[0]:
         hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         lowered = hard >= 0 and any("memlock=" in flag for flag in flags)
-        return Setup(
-            engine, modest, f"{engine.name} cannot grant the memlock limit, so it is {hard >> 10} KiB" * lowered
-        )
+        warning = f"{engine.name} cannot grant the memlock limit, so it is {hard >> 10} KiB"
+        return Setup(engine, modest, warning if lowered else "")
     fix = "Check `container.args`, and that the image has bash. NVIDIA GPUs need the NVIDIA Container Toolkit."
     raise Refusal(f"{engine.name} cannot run {image}: {complaint}", fix)
 

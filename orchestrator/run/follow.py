@@ -50,9 +50,10 @@ def follow(run: Run, contact: Contact, reader: LogReader | None) -> Iterator[Blo
         attempt = run.latest
         if attempt.unsettled(logs=True):
             yield from _follow_attempt(attempt, contact, reader)
+        yield from reader.read(to_the_end=False) if reader else ()
         while status(run).state == "restarting" and run.latest.number == attempt.number:
             time.sleep(_TICK)
-        if run.latest.number == attempt.number and attempt.number:
+        if run.latest.number == attempt.number and (attempt.number or not run.controller()):
             break
     yield from reader.read() if reader else ()
 

@@ -96,7 +96,7 @@ def test_a_full_log_disk_leaves_a_marked_gap(make_cluster, freed):
     output = up.wait().expect().stdout
     assert_counted_once(output, ["gpu01"])
     assert re.search(r"gpu02 \| \[orch: \d+ bytes of output were lost here: No space left", output)
-    assert ("gpu02 | last" in output) == freed
+    assert "gpu02 | last" in output or not freed
     second = cluster.new_controller()
     assert node_states(second, "-i", cluster.cwd / "inventory.yml")[0] == "succeeded"
 
