@@ -1,4 +1,4 @@
-"""Looks at the nodes' files as the job will see them: inside its container, with bash and coreutils alone."""
+"""Looks at the nodes' files as the job will see them: inside its container, with bash and the basic tools alone."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from orchestrator.remote.session import Session
 _TIMEOUT = 120
 _LIST = r"""
 cd -- "$folder" 2>/dev/null || exit 0
-find -L . -type f -size +0c -exec stat -L -c 'file %s %n' {} + || exit
+shopt -s globstar dotglob
+files=()
+for path in ./**; do [[ -f $path && -s $path ]] && files+=("$path"); done
+[ "${#files[@]}" = 0 ] || wc -c "${files[@]}" | sed 's/^ */file /' || exit
 [ ! -f trainer_state.json ] || [[ $(tail -c 4 trainer_state.json) == *$'\n}' ]] ||
   [[ $(wc -l <trainer_state.json) -le 1 && $(tail -c 4 trainer_state.json) == *'}' ]] || echo "cut trainer_state.json"
 for index in */.metadata; do

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -14,13 +15,28 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 
 
+def _mounts_over(path: str, volumes: Sequence[str]) -> list[tuple[str, str]]:
+    """As (outside, inside), the nearest first."""
+    parts = [volume.split(":") for volume in volumes if ":" in volume]
+    mounts = [(outside.rstrip("/"), inside.rstrip("/")) for outside, inside, *_ in parts]
+    return sorted((mount for mount in mounts if f"{path}/".startswith(f"{mount[1]}/")), key=lambda each: -len(each[1]))
+
+
 def on_host(path: str, container: Container | None) -> str:
     """Where a path that the job sees is on the node itself."""
-    mounts = [volume.split(":")[:2] for volume in (container.volumes if container else ()) if ":" in volume]
-    for outside, inside in sorted(mounts, key=lambda mount: len(mount[1]), reverse=True):
-        if f"{path}/".startswith(inside.rstrip("/") + "/"):
-            return outside.rstrip("/") + path[len(inside.rstrip("/")) :]
+    for outside, inside in _mounts_over(path, container.volumes if container else ()):
+        return outside + path[len(inside) :]
     return path
+
+
+def dies_with_container(path: str, workdir: str, container: Container | None) -> bool:
+    if (
+        not container
+        or not container.image
+        or any(arg.startswith(("-v", "--vol", "--mount")) for arg in container.args)
+    ):
+        return False
+    return not _mounts_over(posixpath.normpath(path), [*container.volumes, f":{workdir}"])
 
 
 def relay(

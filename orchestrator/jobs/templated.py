@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.errors import NodeError, NotReady
+from orchestrator.errors import InputError, NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
 from orchestrator.jobs import disks, paths, request
 from orchestrator.jobs.checkpoints import LAYOUTS
 from orchestrator.jobs.disks import Disk
+from orchestrator.jobs.relay import dies_with_container
 from orchestrator.jobs.render import Scope, plan_values
 from orchestrator.jobs.resume import Folders, Resume
 from orchestrator.jobs.template import Template
@@ -92,10 +93,12 @@ class Preparation:
             found = {name: scope.get(param) for name, scope in scopes.items() if param in template.params}
             return {name: value for name, value in found.items() if value}
 
+        output = values("output_dir")
+        if any(dies_with_container(output[name], seen[name].workdir, self.job.container) for name in seen):
+            where = f"params.output_dir: {next(iter(output.values()))} is outside the workdir and the volumes"
+            raise InputError(f"{where}, so checkpoints would go with the container", "Add it to `container.volumes`.")
         layout, world_size = LAYOUTS[template.checkpoints or ""], self.plan.world_size
-        resume = Resume(
-            self.fleet, self.job, layout, values("output_dir"), seen, world_size, self.dry_run, self.reporter
-        )
+        resume = Resume(self.fleet, self.job, layout, output, seen, world_size, self.dry_run, self.reporter)
         try:
             policy = next(iter(values("resume").values()), "auto")
             return resume.find(self.attempt, policy, values("resume_from_checkpoint"))
