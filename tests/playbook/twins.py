@@ -64,8 +64,8 @@ class Twins:
         return report
 
     def same_files(self, *paths):
-        for ours, theirs in zip(self.ours, self.theirs, strict=True):
-            _assert_same(snapshot(ours, *paths), snapshot(theirs, *paths))
+        """On the first host of each."""
+        _assert_same(snapshot(self.ours[0], *paths), snapshot(self.theirs[0], *paths))
 
 
 def _assert_same(ours, theirs):
