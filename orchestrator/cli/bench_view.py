@@ -156,7 +156,7 @@ def show_csv(result: Result) -> None:
     elif tuning := result.tune:
         titles = ["setting", "bytes", "busbw", "error"]
         settings = [tuning.baseline, *tuning.tried]
-        rows = [(_label(one), tuning.bytes, busbw, one.error) for one in settings for busbw in one.runs or [None]]
+        rows = [(_label(one), tuning.bytes, busbw, one.error) for one in settings for busbw in one.runs or (None,)]
     else:
         titles = ["bytes", "time_us", "algbw", "busbw", "wrong"]
         rows = [(row.bytes, row.time_us, row.algbw, row.busbw, row.wrong) for row in result.rows]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import getpass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,7 +17,7 @@ Tags = list[str] | None
 
 def command(
     playbook: Annotated[
-        str | None, typer.Argument(metavar="[PLAYBOOK]", help="A file, or a shipped name. Left out: list those.")
+        str | None, typer.Argument(metavar="PLAYBOOK", help="A file, or a shipped name. Left out: list those.")
     ] = None,
     inventory: options.InventoryOption = None,
     limit: options.Limit = None,
@@ -66,7 +65,7 @@ def command(
     chosen = Options(check, diff, become, variables, _split(tags), _split(skip_tags), limit)
     view = View(verbose=verbose, as_json=as_json, check=check)
     runner = Runner(plays, cluster, chosen, view)
-    password = _ask_password() if ask_become_pass else None
+    password = options.ask_secret("sudo password: ") if ask_become_pass else None
     try:
         with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:
             succeeded = runner.run(connector, password)
@@ -89,13 +88,6 @@ def _cluster(inventory: str | None, limit: str | None) -> Cluster:
 
 def _split(tags: Tags) -> frozenset[str]:
     return frozenset(tag.strip() for given in tags or () for tag in given.split(",") if tag.strip())
-
-
-def _ask_password() -> str:
-    try:
-        return getpass.getpass("sudo password: ")
-    except EOFError:
-        raise InputError("no password was typed") from None
 
 
 def _list_shipped(as_json: bool) -> None:

@@ -120,10 +120,10 @@ def _host_variables(node: Node, facts: Facts | None) -> dict[str, Any]:
     if node.jump and not variables.keys() & SSH_ARGUMENTS:
         variables["ansible_ssh_common_args"] = "-o " + shlex.quote(f"ProxyJump={settings.pop('jump')}")
     variables.update({_ANSIBLE_NAMES.get(key, f"orch_{key}"): _as_data(value) for key, value in settings.items()})
-    return {**variables, "orch_facts": _as_data(_summary(facts))} if facts else variables
+    return {**variables, "orch_facts": _as_data(facts_for_playbooks(facts))} if facts else variables
 
 
-def _summary(facts: Facts) -> dict[str, Any]:
+def facts_for_playbooks(facts: Facts) -> dict[str, Any]:
     def keep(record: Any, names: str) -> dict[str, Any]:
         return {name: value for name, value in asdict(record).items() if name in names.split()}
 

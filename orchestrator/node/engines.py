@@ -131,9 +131,12 @@ def _try_image(engine: Engine, container: Mapping[str, Any], call: Call | None) 
 def _within_hard_limits(flags: list[str]) -> list[str]:
     """An engine that may not raise limits can fail on its own defaults too."""
     limits = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    hard = {name: "{0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in limits.items()}
-    kept = [flag.partition("memlock=")[0] + hard["memlock"] if "memlock=" in flag else flag for flag in flags]
-    return kept + [f"--ulimit={value}" for name, value in hard.items() if not any(f"{name}=" in flag for flag in flags)]
+    hard = {name: resource.getrlimit(kind)[1] for name, kind in limits.items()}
+    with open("/proc/sys/kernel/pid_max") as file:  # podman lowers its own limit to this
+        hard["nproc"] = min(hard["nproc"], int(file.read()))
+    values = {name: f"{name}={limit}:{limit}" for name, limit in hard.items()}
+    kept = [flag.partition("memlock=")[0] + values["memlock"] if "memlock=" in flag else flag for flag in flags]
+    return kept + [f"--ulimit={value}" for name, value in values.items() if not any(f"{name}=" in f for f in flags)]
 
 
 def _try(engine: Engine, flags: Sequence[str], image: str) -> tuple[bool, str]:

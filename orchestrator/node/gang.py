@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .loop import Loop
 
 SILENT_AFTER = 6.0
+# Whoever is first to give a node up has waited SILENT_AFTER. By then every other has had time to say whom it misses.
+LATE_AFTER = 3.5
 _TAKE_OVER_STEP = 1.5
 _FIRST_BEAT = 0.25  # the moment of the start belongs to the job
 
@@ -40,7 +42,7 @@ class Gang:
         self._met: set[int] = set()
         self._told: set[int] = set()  # ranks that know how this one ended
         self._hub = 0
-        self._hub_misses: list[int] = []
+        self._hub_misses: dict[float, list[int]] = {}
         self._activity, self._wrote = 0, False
         self._ticked = self._last_output = self._next_beat = time.monotonic()
 
@@ -64,11 +66,11 @@ class Gang:
             self._told.clear()
             self._announce()
 
-    def silent(self) -> list[int]:
+    def silent(self, after: float = SILENT_AFTER) -> list[int]:
         now = time.monotonic()
-        missed = {rank for rank, heard in self._heard.items() if now - heard > SILENT_AFTER}
+        missed = {rank for rank, heard in self._heard.items() if now - heard > after}
         if not self._is_hub(now):
-            missed = {rank for rank in missed if rank <= self._hub}.union(self._hub_misses)
+            missed = {rank for rank in missed if rank <= self._hub}.union(self._hub_misses.get(after, ()))
         return sorted(missed - self.done - self._told - {self.rank})
 
     def may_leave(self) -> bool:
@@ -148,13 +150,14 @@ class Gang:
     def _message(self) -> dict[str, Any]:
         self._activity += self._wrote
         self._wrote = False
-        return {"activity": self._activity, "done": sorted(self.done), "stop": self.cause, "silent": self.silent()}
+        missed = {"silent": self.silent(), "late": self.silent(LATE_AFTER)}
+        return {"activity": self._activity, "done": sorted(self.done), "stop": self.cause, **missed}
 
     def _hear(self, rank: int, message: dict[str, Any]) -> None:
         assert self._links
         now = time.monotonic()
         if rank <= self._hub or (rank < self.rank and now - self._heard.get(self._hub, 0) > SILENT_AFTER / 2):
-            self._hub, self._hub_misses = rank, message["silent"]
+            self._hub, self._hub_misses = rank, {SILENT_AFTER: message["silent"], LATE_AFTER: message["late"]}
         self._heard[rank] = now
         self._met.add(rank)
         if message["activity"] > self._activity:

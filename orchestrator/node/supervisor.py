@@ -16,7 +16,7 @@ import threading
 import time
 
 from . import claims, gate, processes, store
-from .gang import Gang
+from .gang import LATE_AFTER, SILENT_AFTER, Gang
 from .job import ContainedJob, Job
 from .loop import Loop
 from .observer import Observer
@@ -123,7 +123,7 @@ class Supervisor:
         if self._gang.cause:
             return
         self._gang.stop(cause)
-        self._state["silent_at_stop"] = self._silent()
+        self._state["silent_at_stop"] = self._silent(LATE_AFTER if cause["kind"] == "lost" else SILENT_AFTER)
         if self._emptied or self._outcome == "succeeded":
             return
         self._state.update(state="stopping", stopped_at=self._clock())
@@ -164,8 +164,8 @@ class Supervisor:
     def _save_history(self, samples: list[dict[str, Any]]) -> None:
         self._scribe.later("history", lambda: store.write(self._attempt.path("history.json"), {"samples": samples}))
 
-    def _silent(self) -> list[str]:
-        return [self._spec["nodes"][rank] for rank in self._gang.silent()]
+    def _silent(self, after: float = SILENT_AFTER) -> list[str]:
+        return [self._spec["nodes"][rank] for rank in self._gang.silent(after)]
 
     def _publish(self) -> None:
         state = self._state

@@ -36,12 +36,12 @@ class Host:
 
     def orch_facts(self) -> dict[str, Any]:
         """Asked for when a template first reads them."""
-        from orchestrator.discovery.inventories import _summary as summary
+        from orchestrator.discovery.inventories import facts_for_playbooks
         from orchestrator.discovery.survey import gather
         from orchestrator.events import QUIET
 
         if self.discovered is None and self.session:
-            self.discovered = summary(gather(Fleet([self.session]), Job(), QUIET)[self.name])
+            self.discovered = facts_for_playbooks(gather(Fleet([self.session]), Job(), QUIET)[self.name])
         return self.discovered or {}
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from orchestrator import files
 from orchestrator.errors import NodeError, NotReady
@@ -203,7 +204,7 @@ class Controller:
         mirror.save()
         return True
 
-    def _announce_stop(self, cause: dict[str, object]) -> None:
+    def _announce_stop(self, cause: dict[str, Any]) -> None:
         grace = self.run.cluster.job.stop_grace
         reasons = {
             "failed": "A node failed",
@@ -217,7 +218,7 @@ class Controller:
         self.reporter.note(f"{reason}: stopping every node{kill}.")
 
     @staticmethod
-    def _relay(mirror: Mirror, cause: dict[str, object], told: dict[str, float]) -> None:
+    def _relay(mirror: Mirror, cause: dict[str, Any], told: dict[str, float]) -> None:
         """The supervisors tell each other, but the controller may reach a node that they do not."""
         now = time.monotonic()
         told[""] = now

@@ -23,10 +23,12 @@ T = TypeVar("T", Node, Job, Container)
 
 def _revive(kind: type[T], stored: Mapping[str, Any]) -> T:
     known = {field.name for field in fields(kind)}
-    values: dict[str, Any] = {key: value for key, value in stored.items() if key in known}
+    values: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in stored.items() if key in known
+    }
     if values.get("container"):
         values["container"] = _revive(Container, values["container"])
-    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in values.items()})
+    return kind(**values)
 
 
 def job_from_record(stored: Mapping[str, Any]) -> Job:

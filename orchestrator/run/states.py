@@ -14,7 +14,7 @@ State = dict[str, Any]
 FINAL = ("succeeded", "failed", "stopped")
 ACTIVE = ("arming", "armed", "running", "stopping")
 ON_PURPOSE = ("down", "restart")
-DOWN = {"kind": "down", "node": None}
+DOWN: dict[str, Any] = {"kind": "down", "node": None}
 
 
 def unreachable(last: State, reason: str) -> State:
