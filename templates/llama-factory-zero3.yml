@@ -33,4 +33,5 @@ files:
     }
 
 flags:
+  --use_cpu: false  # DeepSpeed finds CPUs itself; with this flag on, it takes each rank to be alone
   --deepspeed: "{{ file('zero3.json') }}"

@@ -108,14 +108,15 @@ class Resume:
         shown = next(iter(folders.values()))
         transfers = checkpoints.transfers(self.layout, listings)
         if transfers:
-            holders = fold(dict.fromkeys(source for sources in transfers.values() for source in sources))
+            holders = fold([node for node in listings if any(node in sources for sources in transfers.values())])
             nbytes = sum(
                 listings[source].files[name]
                 for sources in transfers.values()
                 for source, names in sources.items()
                 for name in names
             )
-            route = f"{posixpath.basename(shown)} from {holders} to {fold(transfers)} ({size(nbytes)})"
+            ends = f"among {holders}" if holders == fold(transfers) else f"from {holders} to {fold(transfers)}"
+            route = f"{posixpath.basename(shown)} {ends} ({size(nbytes)})"
             self.reporter.note(f"{'Would copy' if self.dry_run else 'Copying'} {route}")
             if not self.dry_run:
                 self._copy(folders, transfers)

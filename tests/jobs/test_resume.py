@@ -101,6 +101,7 @@ def test_zero_shards_are_gathered_from_every_node(disks):
         disks.write(index, "out/checkpoint-2", ZERO[index])
     assert resumed_from(disks.prepare(job(), 2)) == "checkpoint-2"
     assert [len(list(folder.glob("out/*/global_step2/*"))) for folder in disks.folders] == [2, 2]
+    assert disks.heard.notes[0].startswith("Copying checkpoint-2 among n[1-2]")
 
 
 @pytest.mark.parametrize("tuner, flag", [("full", "--mcore_model"), ("lora", "--mcore_adapter")])
