@@ -8,6 +8,7 @@ The job also counts its lines in a file, which is the truth that orch's logs are
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import re
@@ -41,6 +42,7 @@ class Round:
         self.up = None
         self.up_saw_all = True
         self.found = []
+        self.stop_seconds = 0.0
 
     # Faults that a run must survive.
 
@@ -170,6 +172,10 @@ class Round:
             self.expect(nothing_ran and self.victim.name in ended.stderr, WRONG_CULPRITS, ended)
             return
         verdict = self.cluster.orch("why", "--json").json()
+        (record,) = self.cluster.orch_home.glob("runs/*/1/states.json")
+        nodes = json.loads(record.read_text())["nodes"]
+        if nodes[self.victim.name]["state"] == "failed":  # the hosts share one clock
+            self.stop_seconds = max(node["ended"] for node in nodes.values()) - nodes[self.victim.name]["ended"]
         told = not self.up_saw_all or re.search(rf"^{self.victim.name}[:,]", ended.stderr, re.MULTILINE)
         self.expect(verdict["node"] == self.victim.name and told, WRONG_CULPRITS, f"{verdict}: {ended}")
 
@@ -205,7 +211,7 @@ def one_round(seed, number):
             game.expect(False, HEALTHY_KILLED if fault in SURVIVED else ORPHANS, error)
     for count, details in game.found:
         print(f"round {number}, {fault.__name__} on {game.victim.name}: {count}: {details}", file=sys.stderr)
-    return fault.__name__, started, [count for count, _ in game.found]
+    return fault.__name__, started, [count for count, _ in game.found], game.stop_seconds
 
 
 def main():
@@ -217,10 +223,11 @@ def main():
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.at_once) as pool:
         played = list(pool.map(lambda n: one_round(arguments.seed, n), arguments.only or range(arguments.rounds)))
-    for fault, rounds in sorted(Counter(fault for fault, _, _ in played).items()):
-        unstarted = sum(not started for name, started, _ in played if name == fault)
+    for fault, rounds in sorted(Counter(fault for fault, *_ in played).items()):
+        unstarted = sum(not started for name, started, *_ in played if name == fault)
         print(f"{fault.replace('_', ' '):26}{rounds:4} rounds, {unstarted} of them ended before the job started")
-    found = Counter(count for _, _, counts in played for count in counts)
+    print(f"From a failed command to the last node's end: {max(seconds for *_, seconds in played):.2f} s at most")
+    found = Counter(count for _, _, counts, _ in played for count in counts)
     print(f"{len(played)} rounds: " + ", ".join(f"{found[count]} {count}" for count in COUNTS))
     return bool(found)
 

@@ -17,12 +17,10 @@ def command(
 ) -> None:
     """Show each node's NICs, HCAs and GPUs, and draw each kind of node once. Changes nothing.
 
+    \b
     Examples:
-
       orch discover
-
       orch discover -i 'gpu[01-04],'
-
       orch discover --limit gpu03 --json
     """
     from dataclasses import replace

@@ -28,12 +28,10 @@ def command(
 
     It changes nothing itself, but it does run the job's `setup`.
 
+    \b
     Examples:
-
       orch doctor
-
       orch doctor -i 'gpu[01-64],' --deep
-
       orch doctor --limit gpu17 --verbose
     """
     from orchestrator.cli import doctor_view

@@ -50,12 +50,10 @@ def command(
 
     Words after -- become the job's command.
 
+    \b
     Examples:
-
       orch init 'gpu[01-04]'
-
       orch init ubuntu@10.0.0.11 ubuntu@10.0.0.12 --key ~/.ssh/lab.pem
-
       orch init gpu1 gpu2 --jump bastion.example -- torchrun train.py
     """
     from orchestrator.discovery.inventories import commented

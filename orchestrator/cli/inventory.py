@@ -44,14 +44,11 @@ def command(
 
     # yaml-language-server: $schema=inventory.schema.json
 
+    \b
     Examples:
-
       orch inventory --limit '!gpu03'
-
       orch inventory hosts.ini --vars > inventory.yml
-
       orch inventory --export ansible > ansible-hosts.yml
-
       orch inventory --schema > inventory.schema.json
     """
     if schema:

@@ -40,12 +40,10 @@ def command(
 ) -> None:
     """Prove a network and show each node's variables, each with its reason. Starts no job.
 
+    \b
     Examples:
-
       orch plan
-
       orch plan -i gpu1,gpu2 -- torchrun train.py
-
       orch plan --export gpu2 > gpu2.env
     """
     from orchestrator.inventory.load import load

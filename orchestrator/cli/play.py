@@ -40,10 +40,11 @@ def command(
     What orch cannot do as Ansible would is refused before it connects.
 
     \b
-    orch play
-    orch play rocm -K --check --diff
-    orch play model -e model=Qwen/Qwen3-8B -e model_hub=modelscope
-    orch play site.yml -i hosts.ini --tags limits --limit gpu03
+    Examples:
+      orch play
+      orch play rocm -K --check --diff
+      orch play model -e model=Qwen/Qwen3-8B -e model_hub=modelscope
+      orch play site.yml -i hosts.ini --tags limits --limit gpu03
     """
     from orchestrator.playbook import sources
 

@@ -151,9 +151,8 @@ class View(Observer):
 
     def _print(self, lines: list[str]) -> None:
         if not self._as_json:
-            encoding = sys.stdout.encoding or "utf-8"
             with reporter.paused():
-                print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+                print("\n".join(lines), flush=True)
 
 
 def _counts(numbers: dict[str, int]) -> str:

@@ -85,9 +85,8 @@ def command(
 ) -> None:
     """Measure collective bandwidth with the job's own settings, and find the slow node or link.
 
-    Examples:
-
     \b
+    Examples:
       orch rccl-bench -b 8 -e 128M -f 2
       orch rccl-bench --locate
       orch rccl-bench --tune --grid NCCL_ALGO=Ring,Tree

@@ -1,7 +1,6 @@
 """Every key of an inventory, once: files, `--set`, Ansible variables and the JSON Schema all go by these tables.
 
-A table, where pydantic would be usual: every value is read from its source text and line, and importing pydantic
-would take longer than all the rest of loading.
+A table, where pydantic would be usual: every value is read from its source text and line.
 """
 
 from __future__ import annotations

@@ -40,7 +40,7 @@ class Prepared:
     offsets: dict[str, float]
 
 
-def get_ready(fleet: Fleet, job: Job, attempt: int, options: Options, reporter: Reporter) -> Prepared:
+def get_ready(fleet: Fleet, job: Job, run_id: str, attempt: int, options: Options, reporter: Reporter) -> Prepared:
     """Everything short of arming. Raises NotReady."""
     if job.sync:
         from orchestrator.jobs.sync import sync
@@ -51,6 +51,10 @@ def get_ready(fleet: Fleet, job: Job, attempt: int, options: Options, reporter: 
     plan = found.plan
     report_warnings(plan, reporter)
     preflight(found.facts, plan, job, reporter)
+    if job.template:  # it may move checkpoints, so a live run must be noticed before that and not only at arming
+        fleet.each(
+            lambda each: each.call("claims.gpus", indexes=plan[each.name].gpus, holder=run_id, share=options.share)
+        ).require("cannot start; nothing was started")
     launches = prepare.prepare(fleet, job, plan, attempt=attempt, reporter=reporter)
     skewed = fleet.only(session.name for session in fleet if session.clock_offset)
     offsets = skewed.each(lambda session: clock_offset(session, measured=True)).require("cannot be reached")
@@ -74,7 +78,7 @@ def arm(mirror: Mirror, prepared: Prepared, options: Options, since: int) -> Non
         "proved": plan.proved,
         "master_port": plan.master_port,
         "share": options.share,
-        **{key: getattr(job, key) for key in ("secrets", "peer_timeout", "hang_timeout", "stop_grace")},
+        **{key: getattr(job, key) for key in ("peer_timeout", "hang_timeout", "stop_grace")},
     }
     manifest = {
         "run": run.id,
@@ -90,6 +94,7 @@ def arm(mirror: Mirror, prepared: Prepared, options: Options, since: int) -> Non
         spec = {
             **gang,
             **what_must_exist(launch.command),
+            "secrets": [*job.secrets, *(name for name in launch.env if name.endswith("_TOKEN"))],
             "node": node.name,
             "rank": node.rank,
             "address": node.address,

@@ -100,7 +100,7 @@ def _adopt(cluster: Cluster, run_id: str, attempts: dict[int, dict[str, Any]]) -
         manifest = next(iter(entries.values()))["manifest"]
         if not (run.path / "run.json").exists():
             adopted = replace(cluster, job=job_from_record(manifest["job"]))
-            run = Run.create(adopted, id=run_id, created=manifest["created"])
+            run.create(adopted, manifest["created"])
         if number not in recorded:
             plans = sorted((entry["manifest"]["plan"] for entry in entries.values()), key=lambda plan: plan["rank"])
             Attempt(run, number).write("plan", {"nodes": plans})

@@ -122,13 +122,10 @@ class Run:
         self.id = id
         self.path = files.home() / "runs" / id
 
-    @classmethod
-    def create(cls, cluster: Cluster, *, id: str | None = None, created: float | None = None) -> Run:
-        run = cls(id or os.urandom(4).hex())
-        run.save_cluster(cluster)
-        record = {"name": cluster.job.name, "created": created or time.time(), "source": cluster.source}
-        files.write_record(run.path / "run.json", record)
-        return run
+    def create(self, cluster: Cluster, created: float | None = None) -> None:
+        self.save_cluster(cluster)
+        self._record = {"name": cluster.job.name, "created": created or time.time(), "source": cluster.source}
+        files.write_record(self.path / "run.json", self._record)
 
     @cached_property
     def _record(self) -> dict[str, Any]:

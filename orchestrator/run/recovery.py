@@ -51,7 +51,7 @@ def recover(controller: Controller, mirror: Mirror) -> launch.Prepared | None:
         try:
             fleet = next_fleet(attempt.run, controller.connector, reporter, unfit)
             job = attempt.run.cluster.job
-            prepared = launch.get_ready(fleet, job, attempt.number + 1, controller.options, reporter)
+            prepared = launch.get_ready(fleet, job, attempt.run.id, attempt.number + 1, controller.options, reporter)
         except OrchError as error:
             problems = "".join(f"; {p.node}: {p.message}" for p in getattr(error, "problems", ())[:3])
             reporter.warn(f"cannot restart yet: {error.message}{problems}", error.fix)

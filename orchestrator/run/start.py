@@ -60,10 +60,11 @@ def up(cluster: Cluster, options: Options, caller: Caller) -> Status:
     for note in cluster.notes:
         caller.reporter.warn(note)
     typed: dict[str, str] = {}
+    run = Run(os.urandom(4).hex())
     with Connector(_remembering(caller.access, typed), caller.reporter) as connector:
         fleet = connector.connect(cluster.active)
-        prepared = launch.get_ready(fleet, cluster.job, 1, options, caller.reporter)
-        run = Run.create(cluster)
+        prepared = launch.get_ready(fleet, cluster.job, run.id, 1, options, caller.reporter)
+        run.create(cluster)
         _control(run, prepared, connector, options, caller, typed)
     return status(run)
 
@@ -84,7 +85,7 @@ def restart(run: Run, options: Options, caller: Caller, force: bool = False) -> 
         contact.pull_logs(run)
         run.save_cluster(run.cluster)
         fleet = recovery.next_fleet(run, contact.connector, caller.reporter, suspects)
-        prepared = launch.get_ready(fleet, run.cluster.job, run.latest.number + 1, options, caller.reporter)
+        prepared = launch.get_ready(fleet, run.cluster.job, run.id, run.latest.number + 1, options, caller.reporter)
         _control(run, prepared, contact.connector, options, caller, typed)
     return status(run)
 

@@ -96,3 +96,13 @@ def test_memory_does_not_grow_with_the_log(local):
     local.inventory(job={"command": f"head -c 100000000 <(yes {'x' * 99})"})
     for command in (["up"], ["logs"], ["logs", "--tail", "5"]):
         assert int(local.run([PYTHON, "-c", peak, local.executable, *command]).expect().stdout) < 120_000
+
+
+def test_a_node_whose_clock_is_an_hour_ahead_keeps_its_place(local):
+    shift = "import sys, time; real = time.time; time.time = lambda: real() + 3600; exec(sys.argv[1])"
+    python = local.write("ahead", f'#!/bin/sh\nexec {PYTHON} -I -S -c "{shift}" "$4"\n', 0o755)
+    nodes = {"node1": {"python": str(python)}, "node2": {}}
+    local.orch("up", local.inventory(job={"command": TAKING_TURNS}, nodes=nodes)).expect()
+    assert texts(local) == [f"line {n}" for n in range(1, 7)]
+    (record,) = local.orch_home.glob("runs/*/1/states.json")
+    assert round(json.loads(record.read_text())["nodes"]["node1"]["offset"], -1) == 3600

@@ -1,0 +1,65 @@
+"""The command line as a newcomer meets it."""
+
+import re
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from orchestrator.cli.main import PANELS, app, load_command
+from tests.support import CHECKOUT, VENV_BIN
+
+COMMANDS = [name for commands in PANELS.values() for name in commands]
+MANUAL = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+def flags_of(name):
+    return {flag for parameter in load_command(name).params for flag in parameter.opts + parameter.secondary_opts}
+
+
+def unknown_flags(example):
+    _, name, *words = shlex.split(example, comments=True)
+    own = words[: next((at for at, word in enumerate(words) if word in ("--", "|", ">")), len(words))]
+    return [word for word in own if re.fullmatch(r"--?[a-zA-Z][\w-]*", word) and word not in flags_of(name)]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_fits_the_terminal_and_has_examples_that_parse(name):
+    text = CliRunner().invoke(app, [name, "--help"]).output
+    examples = re.findall(r"^    (orch [a-z].*?)(?:  +.*)?$", text, re.MULTILINE)
+    assert max(map(len, text.splitlines())) <= 80
+    assert examples and [flag for example in examples for flag in unknown_flags(example)] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_shared_flags_are_spelled_alike_everywhere(name):
+    flags = flags_of(name)
+    assert "--json" in flags or name in ("init", "report")
+    assert {"--accept-new", "--ask-pass"} <= flags or name == "templates"
+    assert ("--limit" in flags) == ("-l" in flags) and ("--inventory" in flags) == ("-i" in flags)
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_the_manual_names_real_flags_and_pages(page):
+    text = page.read_text()
+    examples = re.findall(rf"^(?:\$ )?(orch (?:{'|'.join(COMMANDS)})\b.*[^\\\n])$", text, re.MULTILINE)
+    assert [flag for example in examples for flag in unknown_flags(example)] == []
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_a_mistyped_command_gets_a_suggestion(local):
+    assert 'Did you mean "status"' in local.orch("statsu").expect(2).stderr
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("orch re", ["restart", "report"]), ("orch logs --fo", ["--follow"])])
+def test_the_shell_completes_commands_and_flags(local, typed, offered):
+    asking = {"_ORCH_COMPLETE": "complete_bash", "COMP_WORDS": typed, "COMP_CWORD": typed.count(" ")}
+    assert local.orch(env=asking).expect().stdout.split() == offered
+
+
+def test_looking_at_a_finished_run_loads_no_heavy_library(local):
+    local.orch("up", local.inventory(), "--", "true").expect()
+    for command in ("--help", "status", "logs", "runs"):
+        imports = local.run([VENV_BIN / "python", "-X", "importtime", "-m", "orchestrator", command]).expect().stderr
+        assert not re.findall(r"\| +(paramiko|rich|jinja2|yaml)$", imports, re.MULTILINE), command
