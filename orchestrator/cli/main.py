@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -133,6 +135,9 @@ def orch(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a command's time
+    sys.setswitchinterval(0.05)  # every thread that waits for the GIL wakes this often, and there are hundreds
+    atexit.register(gc.freeze)  # and there is nothing worth collecting on the way out
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:

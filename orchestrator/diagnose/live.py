@@ -1,4 +1,4 @@
-"""Warnings about a job that still runs. Every byte of output passes through here, so most is only searched."""
+"""Warnings about a job that still runs. All output passes through here, so most is only searched, or skipped."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _SOCKETS = re.compile(rb"Using network Socket")
 _NAN = re.compile(rb"oss['\"]? ?[:= ] *['\"]?(?:tensor\()?-?(?:nan|NaN|NAN|inf|0\.?0*'?, 'grad_norm': '?nan)")
 # Each starts with literal text, which `re` finds as quickly as `bytes.find` does.
 _WORLD = [re.compile(pattern) for pattern in (rb"orld[ _][sS]ize", rb"ORLD_SIZE", rb"ank:? \d+ ?(?:/|of) ?\d")]
-_WORLD_IS_TOLD_WITHIN = 4 << 20
+_START_UP = 4 << 20  # bytes of a node within which its libraries say how the job has formed
+_END_OF_A_FLOOD = 1 << 13
 _LINES_PER_BLOCK = 20
 
 
@@ -29,6 +30,9 @@ class Watcher:
 
     def feed(self, node: str, block: bytes) -> list[tuple[str, str]]:
         """The (message, fix) pairs that these whole lines give rise to. Each kind is given once."""
+        self._read[node] = self._read.get(node, 0) + len(block)
+        if self._read[node] - len(block) > _START_UP:  # a loss that is NaN stays so, and will end a later block too
+            block = block[-_END_OF_A_FLOOD:]
         warnings = []
         for kind, check in (("sockets", self._sockets), ("nan-loss", self._nan), ("never-formed", self._alone)):
             if kind not in self._given and (message := check(node, block)):
@@ -49,10 +53,8 @@ class Watcher:
         return None
 
     def _alone(self, node: str, block: bytes) -> str | None:
-        read = self._read.get(node, 0)
-        if self._nnodes < 2 or node in self._claims or read > _WORLD_IS_TOLD_WITHIN:
+        if self._nnodes < 2 or node in self._claims or self._read[node] - len(block) > _START_UP:
             return None
-        self._read[node] = read + len(block)
         claims = [claim for pattern in _WORLD for line in _lines_with(pattern, block) if (claim := claim_in(line))]
         if not claims:
             return None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import _socket as socket
 import os
-import signal
-import socket
 import time
 
 from . import claims, logfile, login, processes, store
 from .helper import Refusal
+from .lean import dumps, loads, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -117,7 +116,7 @@ def _states(attempt: store.Attempt, call: Call | None, patience: float | None) -
                 except OSError:
                     pass
                 states = [message for message in messages if message.startswith(b"{")]
-                yield json.loads(states[-1]) if states else None
+                yield loads(states[-1]) if states else None
                 if not messages[-1]:
                     return
         except socket.timeout:
@@ -186,7 +185,7 @@ def _tell(attempt: store.Attempt, order: dict[str, Any]) -> None:
     if connection:
         with connection:
             try:
-                connection.send(json.dumps(order).encode())
+                connection.send(dumps(order))
             except ConnectionError:
                 pass  # it has just ended
 

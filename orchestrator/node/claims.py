@@ -6,21 +6,22 @@ The helper holds a claim until it ends or until a supervisor, forked from it, ta
 
 from __future__ import annotations
 
+import _socket as socket
 import os
-import socket
 
 from .helper import Refusal
+from .lean import Socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .helper import Call
 
 FIRST_PORT = 29500
-held: dict[str, socket.socket] = {}
+held: dict[str, Socket] = {}
 
 
 def _claim(kind: str, name: str) -> bool:
-    claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    claim = Socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
         claim.bind(f"\0orch/{kind}/{name}")
     except OSError:
@@ -43,7 +44,7 @@ def release_all() -> None:
 def _is_free(number: int) -> bool:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
-            trial = socket.socket(family)
+            trial = Socket(family)
         except OSError:
             continue  # a kernel without IPv6
         with trial:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import select
 import sys
-import threading
 import time
 
 from . import processes, shell
 from .helper import Cancelled
+from .lean import Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def run(call: Call, command: str | list[str], environment: dict[str, Any], limit
 def converse(call: Call, command: str | list[str], environment: dict[str, Any]) -> int | None:
     """As `run`, but its stdin is the blobs that the call receives, and nothing that it started outlives it."""
     process = _start(command, environment)
-    threading.Thread(target=_feed, args=(call, process), daemon=True).start()
+    Thread(_feed, call, process)
     try:
         return _see_through(call, process, None, leave_nothing=True)
     finally:

@@ -77,8 +77,9 @@ echo []
 _COLLECT_STACKS = """
 import json, sys, types
 sys.modules["orch_node"] = package = types.ModuleType("orch_node")
+package.__path__ = []
 for name, source in json.loads(SOURCES):
-    module = types.ModuleType("orch_node." + name)
+    sys.modules["orch_node." + name] = module = types.ModuleType("orch_node." + name)
     module.__package__ = "orch_node"
     exec(source, module.__dict__)
     setattr(package, name, module)
@@ -150,7 +151,7 @@ class Inside:
 
     def stacks(self) -> list[dict[str, Any]]:
         sources = []
-        for name in ("processes", "stacks"):
+        for name in ("lean", "processes", "stacks"):
             with open(os.path.join(os.path.dirname(__file__), f"{name}.py"), encoding="utf-8") as file:
                 sources.append((name, file.read()))
         answers = self._bash(_WITH_PYTHON, _COLLECT_STACKS.replace("SOURCES", repr(json.dumps(sources))))

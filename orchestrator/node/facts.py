@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import time
 
 from . import gpus, hcas, host, login, nics, processes, view
+from .lean import Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,17 +29,15 @@ class _Errands:
 
     def __init__(self) -> None:
         self._results: dict[str, Any] = {}
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Thread] = []
 
     def start(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
-        thread = threading.Thread(target=lambda: self._results.update({name: work(*arguments)}), daemon=True)
-        thread.start()
-        self._threads.append(thread)
+        self._threads.append(Thread(lambda: self._results.update({name: work(*arguments)})))
 
     def finish(self) -> dict[str, Any]:
         deadline = time.monotonic() + _TOOL_LIMIT + 1
         for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+            thread.ended.wait(deadline - time.monotonic())
         return dict(self._results)
 
 

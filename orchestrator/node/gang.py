@@ -21,7 +21,6 @@ SILENT_AFTER = 6.0
 # Whoever is first to give a node up has waited SILENT_AFTER. By then every other has had time to say whom it misses.
 LATE_AFTER = 3.5
 _TAKE_OVER_STEP = 1.5
-_FIRST_BEAT = 0.25  # the moment of the start belongs to the job
 
 
 class Gang:
@@ -48,8 +47,7 @@ class Gang:
 
     def begin(self, peers: list[tuple[str, int]]) -> None:
         self._peers = peers
-        self._ticked = self._last_output = now = time.monotonic()
-        self._next_beat = now + _FIRST_BEAT
+        self._ticked = self._last_output = self._next_beat = now = time.monotonic()
         if self.rank:
             self._heard.setdefault(0, now)
 
@@ -144,8 +142,6 @@ class Gang:
     def _announce(self) -> None:
         if self._links:
             self._links.send(self._message())
-        if not self._met:
-            self._next_beat = 0.0
 
     def _message(self) -> dict[str, Any]:
         self._activity += self._wrote

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from shlex import quote
 
 from . import shell
+from .lean import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

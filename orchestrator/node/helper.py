@@ -7,14 +7,15 @@ cancelled and the helper ends; only supervisors outlive it.
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import sys
-import threading
 import time
 from _queue import SimpleQueue
 
 from . import wire
+from .lean import Event, Lock, Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ class Call:
     def __init__(self, helper: Helper, number: int, blob: bytes) -> None:
         self.blob = blob
         self.state_dir = helper.state_dir
-        self.cancelled = threading.Event()
+        self.cancelled = Event()
+        self.answered = Event()
         self._helper = helper
         self._number = number
         self._inbox: SimpleQueue[tuple[Any, bytes] | None] = SimpleQueue()
@@ -80,8 +82,8 @@ class Call:
 class Helper:
     def __init__(self, state_dir: str) -> None:
         self.state_dir = state_dir
-        self._calls: dict[int, tuple[Call, threading.Thread]] = {}
-        self._writing = threading.Lock()
+        self._calls: dict[int, Call] = {}
+        self._writing = Lock()
         # Frames get private descriptors, so that no child and no stray print can touch them.
         self._input, self._output = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -118,15 +120,14 @@ class Helper:
         number = message["id"]
         if "op" in message:
             call = Call(self, number, blob)
-            thread = threading.Thread(target=self._answer, args=(call, message), daemon=True)
-            self._calls[number] = call, thread
-            thread.start()
+            self._calls[number] = call
+            Thread(self._answer, call, message)
             return
-        entry = self._calls.get(number)
-        if entry and message.get("cancel"):
-            entry[0].cancel()
-        elif entry:
-            entry[0].deliver(message["data"], blob)
+        running = self._calls.get(number)
+        if running and message.get("cancel"):
+            running.cancel()
+        elif running:
+            running.deliver(message["data"], blob)
 
     def _answer(self, call: Call, request: dict[str, Any]) -> None:
         number = request["id"]
@@ -146,14 +147,15 @@ class Helper:
             self.send({"id": number, "error": f"orch's helper failed in {request['op']}: {error!r}"})
         finally:
             del self._calls[number]
+            call.answered.set()
 
     def _cancel_all(self) -> None:
         calls = list(self._calls.values())
-        for call, _ in calls:
+        for call in calls:
             call.cancel()
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
-        for _, thread in calls:
-            thread.join(max(0.0, deadline - time.monotonic()))
+        for call in calls:
+            call.answered.wait(deadline - time.monotonic())
 
 
 def ping(call: Call) -> None:
@@ -161,5 +163,7 @@ def ping(call: Call) -> None:
 
 
 def serve(state_dir: str) -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a launch
+    sys.setswitchinterval(0.05)  # on a busy node, threads that wait for the GIL would do little but wake
     Helper(state_dir).serve()
     os._exit(0)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 import time
 
 from . import gate, logfile, processes, shell
+from .lean import Thread, signal
 from .scribe import Masker
 
 TYPE_CHECKING = False
@@ -151,7 +150,7 @@ class ContainedJob(Job):
 
     def __init__(self, loop: Loop, spec: dict[str, Any], marker: str, on_output: Callable[[int, bytes], None]) -> None:
         super().__init__(loop, spec, marker, on_output)
-        self._errand: threading.Thread | None = None
+        self._errand: Thread | None = None
         self._told = self._removed = False
 
     def stacks(self) -> list[dict[str, Any]]:
@@ -169,13 +168,11 @@ class ContainedJob(Job):
         now = time.monotonic()
         if now >= self._next_sweep:
             self._next_sweep = now + 0.1
-            if not (self._errand and self._errand.is_alive()):
+            if not self._errand or self._errand.ended.is_set():
                 if self.exit_code is not None or now >= self._kill_at:
-                    self._errand = threading.Thread(target=self._remove, daemon=True)
-                    self._errand.start()
+                    self._errand = Thread(self._remove)
                 elif not self._told:
-                    self._errand = threading.Thread(target=self._tell, daemon=True)
-                    self._errand.start()
+                    self._errand = Thread(self._tell)
         return self._next_sweep - now
 
     def _tell(self) -> None:

@@ -5,9 +5,8 @@ Whoever has not signed a message is told nothing, is dropped soon, and cannot cr
 
 from __future__ import annotations
 
-import json
+import _socket as socket
 import select
-import socket
 import time
 from _operator import _compare_digest as same_digest
 
@@ -15,6 +14,8 @@ try:
     from _blake2 import blake2s  # hashlib would load OpenSSL, on every node's launch path
 except ImportError:
     from hashlib import blake2s
+
+from .lean import Socket, dumps, loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ STALE_AFTER = 5.0
 
 
 class Link:
-    def __init__(self, connection: socket.socket, rank: int | None) -> None:
+    def __init__(self, connection: Socket, rank: int | None) -> None:
         self.connection = connection
         self.rank = rank  # None until it has signed something
         self.heard = time.monotonic()
@@ -56,7 +57,7 @@ class Links:
 
     def dial(self, rank: int, address: str, port: int, greeting: Callable[[], dict[str, Any]]) -> None:
         try:
-            connection = socket.socket(_family(address))
+            connection = Socket(_family(address))
         except OSError:
             return
         link = self._add(connection, rank)
@@ -88,10 +89,10 @@ class Links:
 
     def _sign(self, message: dict[str, Any]) -> bytes:
         self._serial += 1
-        body = json.dumps([self._rank, self._serial, message], separators=(",", ":")).encode()
+        body = dumps([self._rank, self._serial, message])
         return self._digest(body) + b" " + body + b"\n"
 
-    def _add(self, connection: socket.socket, rank: int | None) -> Link:
+    def _add(self, connection: Socket, rank: int | None) -> Link:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._links.append(Link(connection, rank))
@@ -99,7 +100,7 @@ class Links:
 
     def _accept(self) -> None:
         try:
-            link = self._add(self._listener.accept()[0], None)
+            link = self._add(self._listener.accept(), None)
         except OSError:
             return
         self._loop.watch(link.connection.fileno(), lambda: self._read(link))
@@ -121,7 +122,7 @@ class Links:
         digest, _, body = line.partition(b" ")
         if not same_digest(digest, self._digest(body)):
             return False
-        rank, serial, message = json.loads(body)
+        rank, serial, message = loads(body)
         if rank != self._rank and serial > self._serials.get(rank, 0):  # otherwise a replay
             self._serials[rank] = serial
             link.rank, link.heard = rank, time.monotonic()
@@ -143,12 +144,12 @@ class Links:
             link.connection.close()
 
 
-def _family(address: str) -> socket.AddressFamily:
+def _family(address: str) -> int:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def _listen(address: str) -> socket.socket:
-    listener = socket.socket(_family(address))
+def _listen(address: str) -> Socket:
+    listener = Socket(_family(address))
     try:
         listener.bind((address.encode(), 0))
     except OSError:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-import threading
 
 from . import processes
+from .lean import Lock
 
 _TIMEOUT = 20.0
 _START = "orch-login-environment"
 # These describe one SSH session or one shell, and would be stale or wrong in a job that outlives both.
 _TRANSIENT = ("_", "PWD", "OLDPWD", "SHLVL", "SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY")
-_lock = threading.Lock()
+_lock = Lock()
 _cached: dict[str, str] = {}
 
 

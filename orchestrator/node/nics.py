@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import socket
+import _socket as socket
 import struct
 
 from . import sysfs
+from .lean import Socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _HARDWARE_KINDS = {32: "infiniband", 772: "loopback"}
 
 def read(root: str = "") -> list[dict[str, Any]]:
     """Raises OSError where netlink is forbidden."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+    with Socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
         kernel.settimeout(5)
         links = dict(_link(message, root) for message in _dump(kernel, _GET_LINKS))
         aliases: dict[str, dict[str, Any]] = {}
@@ -33,7 +34,7 @@ def read(root: str = "") -> list[dict[str, Any]]:
     return [*links.values(), *aliases.values()]
 
 
-def _dump(kernel: socket.socket, request: int) -> Iterator[bytes]:
+def _dump(kernel: Socket, request: int) -> Iterator[bytes]:
     kernel.send(struct.pack("=IHHII16x", 32, request, _DUMP_REQUEST, request, 0))
     while True:
         data, offset = kernel.recv(1 << 16), 0

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 import time
+
+from .lean import Event, Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +29,7 @@ class Observer:
         self._clock = clock
         self._save_history = save_history
         self._rendezvous: tuple[int, list[str], int] | None = None
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._observe, daemon=True)
+        self._ended = Event()
         self._due = float("inf")
 
     def begin(self, master_port: int, addresses: list[str], rank: int) -> None:
@@ -40,7 +40,7 @@ class Observer:
         """Returns the seconds until the next tick is due."""
         if time.monotonic() >= self._due:
             self._due, self.begun = float("inf"), True
-            self._thread.start()
+            Thread(self._observe)
         return self._due - time.monotonic()
 
     def end(self) -> None:

@@ -7,12 +7,13 @@ alone, because a virtual link lets a batch of segments through whatever its MTU.
 
 from __future__ import annotations
 
+import _socket as socket
 import errno
 import os
 import select
-import socket
-import threading
 import time
+
+from .lean import Socket, Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,14 +27,14 @@ _MOST_CALLERS = 256
 _MOST_ATTEMPTS = 384
 _REPORT_SECONDS = 0.03
 _OUTCOMES = {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "no route", errno.EHOSTUNREACH: "no host"}
-_listeners: dict[str, socket.socket] = {}
+_listeners: dict[str, Socket] = {}
 
 
 def _halves(token: str) -> tuple[bytes, bytes]:
     return token[: len(token) // 2].encode(), token[len(token) // 2 :].encode()
 
 
-def _expect(link: socket.socket, words: bytes) -> Steps:
+def _expect(link: Socket, words: bytes) -> Steps:
     while words:
         yield select.POLLIN
         data = link.recv(len(words))
@@ -42,7 +43,7 @@ def _expect(link: socket.socket, words: bytes) -> Steps:
         words = words[len(data) :]
 
 
-def _send_full_packet(link: socket.socket) -> Steps:
+def _send_full_packet(link: Socket) -> Steps:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     packet = bytes(max(link.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) - 1, 0)) + b"\n"
     packet = packet[link.send(packet) :]
@@ -51,7 +52,7 @@ def _send_full_packet(link: socket.socket) -> Steps:
         packet = packet[link.send(packet) :]
 
 
-def _receive_full_packet(link: socket.socket) -> Steps:
+def _receive_full_packet(link: Socket) -> Steps:
     data = b""
     while not data.endswith(b"\n"):
         yield select.POLLIN
@@ -63,13 +64,17 @@ def _receive_full_packet(link: socket.socket) -> Steps:
 def listen(call: Call, token: str) -> int:
     """Answer probes on every address until `close`. Returns the port."""
     try:
-        listener = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    except (OSError, ValueError):
-        listener = socket.create_server(("", 0), backlog=4096)
+        listener = Socket(socket.AF_INET6)
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        listener.bind(("", 0))
+    except OSError:
+        listener = Socket(socket.AF_INET)
+        listener.bind(("", 0))
+    listener.listen(4096)
     listener.setblocking(False)
     _listeners[token] = listener
     port: int = listener.getsockname()[1]
-    threading.Thread(target=_serve, args=(listener, token), daemon=True).start()
+    Thread(_serve, listener, token)
     return port
 
 
@@ -78,7 +83,7 @@ def close(call: Call, token: str) -> None:
         _listeners.pop(token).shutdown(socket.SHUT_RDWR)  # this wakes `_serve`, and reaches a forked copy too
 
 
-def _answer(link: socket.socket, token: str) -> Steps:
+def _answer(link: Socket, token: str) -> Steps:
     question, answer = _halves(token)
     link.setblocking(False)
     yield from _expect(link, question)
@@ -87,10 +92,10 @@ def _answer(link: socket.socket, token: str) -> Steps:
     yield from _send_full_packet(link)
 
 
-def _serve(listener: socket.socket, token: str) -> None:
+def _serve(listener: Socket, token: str) -> None:
     poller = select.poll()
     poller.register(listener, select.POLLIN)
-    callers: dict[int, tuple[socket.socket, Steps]] = {}
+    callers: dict[int, tuple[Socket, Steps]] = {}
 
     def drop(descriptor: int) -> None:
         poller.unregister(descriptor)
@@ -98,7 +103,7 @@ def _serve(listener: socket.socket, token: str) -> None:
 
     def admit() -> None:
         try:
-            link = listener.accept()[0]
+            link = listener.accept()
         except OSError:
             return
         if len(callers) >= _MOST_CALLERS:
@@ -129,17 +134,17 @@ class _Attempt:
         self.number, self.lane = number, lane
         self.outcome, self.source = "silent", ""
         self.waited = 0.0
-        self.link: socket.socket | None = None
+        self.link: Socket | None = None
         self.steps = self._try_each_address(host, port, token)
 
     def _try_each_address(self, host: str, port: int, token: str) -> Steps:
         try:
-            places = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM)
+            places = socket.getaddrinfo(host.encode(), port, 0, socket.SOCK_STREAM)
         except (OSError, ValueError):
             places, self.outcome = [], "unknown name"
         for family, _, _, _, place in places:
             try:
-                with socket.socket(family) as self.link:
+                with Socket(family) as self.link:
                     yield from self._converse(self.link, place, token)
                     return
             except (EOFError, ConnectionResetError, BrokenPipeError):
@@ -149,7 +154,7 @@ class _Attempt:
             except OSError as error:
                 self.outcome = _OUTCOMES.get(error.errno or 0) or str(error.strerror or error)
 
-    def _converse(self, link: socket.socket, place: Any, token: str) -> Steps:
+    def _converse(self, link: Socket, place: Any, token: str) -> Steps:
         question, answer = _halves(token)
         self.outcome = "silent"
         link.setblocking(False)

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 import select
-import signal
-import threading
 import time
+
+from .lean import RLock, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterable, Mapping, NoReturn, Sequence
 
 MARKER = "ORCH_MARKER"  # in the environment of everything that one command or one attempt starts
+# Python or sshd may have left these ignored, and exec would pass that on.
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _exits: dict[int, int | None] = {}  # what `spawn` started; a supervisor reaps all children, and leaves codes here
-_reaping = threading.RLock()
+_reaping = RLock()
 
 
 def _forget_children() -> None:
     global _reaping
-    _reaping = threading.RLock()
+    _reaping = RLock()
     _exits.clear()
 
 
@@ -29,9 +31,13 @@ os.register_at_fork(after_in_child=_forget_children)
 def spawn(program: str, argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> int:
     """Start a program in a session of its own, with three descriptors as its stdin, stdout and stderr."""
     with _reaping:
-        pid = os.fork()
-        if not pid:
-            _become(program, argv, env, stdio)
+        try:  # unlike a fork, this copies no page tables
+            copies = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(stdio)]
+            pid = os.posix_spawn(program, list(argv), env, file_actions=copies, setsid=True, setsigdef=_IGNORED)
+        except (NotImplementedError, OSError, ValueError):  # an old glibc; or a failure, which the child then tells
+            pid = os.fork()
+            if not pid:
+                _become(program, argv, env, stdio)
         _exits[pid] = None
         return pid
 
@@ -41,8 +47,8 @@ def _become(program: str, argv: Sequence[str], env: Mapping[str, str], stdio: Se
         os.setsid()
         for target, source in enumerate(stdio):
             os.dup2(source, target)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-            signal.signal(number, signal.SIG_DFL)  # an ignored signal would stay ignored after exec
+        for number in _IGNORED:
+            signal.signal(number, signal.SIG_DFL)
         os.execve(program, list(argv), env)
     except (OSError, ValueError) as error:
         os.write(2, f"{program}: {getattr(error, 'strerror', error)}\n".encode())
@@ -74,9 +80,10 @@ def capture(
     output = {out: b"", err: b""}
     waiting = [out, err]
     deadline = time.monotonic() + timeout
-    code = None
+    code, pause = None, 0.002
     while time.monotonic() < deadline:
-        ready = select.select(waiting, [], [], 0 if code is not None else 0.1 if waiting else 0.001)[0]
+        ready = select.select(waiting, [], [], 0 if code is not None else 0.1 if waiting else pause)[0]
+        pause = pause if waiting else min(2 * pause, 0.1)
         for descriptor in ready:
             data = os.read(descriptor, 1 << 16)
             output[descriptor] += data
@@ -122,13 +129,13 @@ def reap_all() -> bool:
 def adopt_orphans(title: str, wanted: bool) -> bool:
     """Show in `ps -e` as `title` and, if `wanted`, become the parent of every descendant that loses its own."""
     try:
-        import ctypes
-    except ImportError:
+        native = __import__("_ctypes")  # without the Python half of ctypes, for the reason in lean.py
+        prctl, call = native.dlsym(native.dlopen(None), "prctl"), native.call_function
+    except (ImportError, AttributeError, OSError):
         return False
     set_name, set_child_subreaper = 15, 36
-    prctl = ctypes.CDLL(None).prctl
-    prctl(set_name, title.encode(), 0, 0, 0)
-    return wanted and bool(prctl(set_child_subreaper, 1, 0, 0, 0) == 0)
+    call(prctl, (set_name, title.encode(), None, None, None))
+    return wanted and bool(call(prctl, (set_child_subreaper, 1, None, None, None)) == 0)
 
 
 def read(pid: int, name: str) -> bytes:

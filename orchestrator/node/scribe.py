@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
+from _queue import SimpleQueue
 
 from . import logfile
+from .lean import Lock, Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,18 +47,19 @@ class Scribe:
         self.dropped = 0
         self._log = logfile.LogFile(folder)
         self._on_written = on_written
-        self._changed = threading.Condition()
+        self._lock = Lock()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._chunks: list[tuple[float, int, bytes]] = []
         self._waiting = 0
         self._chores: dict[str, Callable[[], object]] = {}
         self._busy_since: float | None = None
         self._unmarked = 0
         self._trouble = ""
-        threading.Thread(target=self._work, daemon=True).start()
+        Thread(self._work)
 
     @property
     def idle(self) -> bool:
-        with self._changed:
+        with self._lock:
             return not (self._chunks or self._chores or self._busy_since)
 
     @property
@@ -77,10 +79,11 @@ class Scribe:
         return f"[orch: {self._unmarked} bytes of output were lost here: {self._trouble}]\n"
 
     def add(self, now: float, stream: int, data: bytes) -> None:
-        with self._changed:
+        with self._lock:
             if self._waiting >= _MAX_WAITING and self.stalled:
                 self._lose(self._chunks, "the disk stalled")
                 self._chunks, self._waiting = [], 0
+            self._wake()
             self._waiting += len(data)
             last = self._chunks[-1] if self._chunks else None
             if last and last[1] == stream and now - last[0] < _SAME_MOMENT and len(last[2]) + len(data) < 1 << 14:
@@ -88,13 +91,16 @@ class Scribe:
             else:
                 for cut in range(0, len(data), logfile.MAX_CHUNK):
                     self._chunks.append((now, stream, data[cut : cut + logfile.MAX_CHUNK]))
-            self._changed.notify()
 
     def later(self, name: str, chore: Callable[[], object]) -> None:
         """Do some other writing, after the output so far. It replaces a waiting chore of the same name."""
-        with self._changed:
+        with self._lock:
+            self._wake()
             self._chores[name] = chore
-            self._changed.notify()
+
+    def _wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def _lose(self, chunks: list[tuple[float, int, bytes]], trouble: str) -> None:
         size = sum(len(chunk[2]) for chunk in chunks)
@@ -104,8 +110,8 @@ class Scribe:
 
     def _work(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._chunks or self._chores)
+            self._wakeups.get()
+            with self._lock:
                 chunks, chores, gap, marked = self._chunks, self._chores, self.unmarked_gap(), self._unmarked
                 self._chunks, self._chores, self._waiting = [], {}, 0
                 self._busy_since = time.monotonic()
@@ -130,7 +136,7 @@ class Scribe:
                 written = max(0, len(self._log) - self.entries)
             except OSError:
                 written = 0
-        with self._changed:
+        with self._lock:
             self.entries += written
             self._unmarked -= marked if written else 0
             if trouble:

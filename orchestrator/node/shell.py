@@ -7,12 +7,10 @@ The script travels over bash's stdin, so no value appears on a command line. An 
 from __future__ import annotations
 
 import os
-import signal
-import threading
-from shlex import quote
 
 from . import login, processes
 from .helper import Refusal
+from .lean import Thread, quote, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -109,7 +107,7 @@ class Shell:
             os.close(self.stdin)
 
         if data:
-            threading.Thread(target=feed, daemon=True).start()
+            Thread(feed)
         else:
             feed()
 

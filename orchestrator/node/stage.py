@@ -1,4 +1,4 @@
-"""The first code on a node. It arrives as text, finds or installs this package, and hands over to the helper."""
+"""The first code on a node. It arrives as text, finds this package or asks for `install`, and starts the helper."""
 
 import os
 import sys
@@ -26,33 +26,6 @@ def choose_state_dir(wanted: "str | None") -> str:
     sys.exit(f"state_dir {wanted or '~/.local/state/orch-node'} is not a folder that only this user can write")
 
 
-def install(target: str) -> None:
-    import json
-    import shutil
-    import zlib
-
-    os.write(1, GREETING + b"?")
-    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
-    draft = f"{target}.{os.urandom(6).hex()}"
-    try:
-        for name, text in sources.items():
-            path = os.path.join(draft, "orch_node", name)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "w", encoding="utf-8") as file:
-                file.write(text)
-        try:
-            os.rename(draft, target)
-        except OSError:  # a node that shares this home was quicker, or a cleaner of /tmp took some of the files
-            for name in sources:
-                path = os.path.join(target, "orch_node", name)
-                if not os.path.exists(path):
-                    os.renames(os.path.join(draft, "orch_node", name), path)
-    except OSError as error:
-        sys.exit(f"cannot write to its state_dir, {os.path.dirname(os.path.dirname(target))}: {error.strerror}")
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def modules(target: str) -> int:
     try:
         return sum(name.endswith(".py") for name in os.listdir(os.path.join(target, "orch_node")))
@@ -64,7 +37,8 @@ def main(digest: str, module_count: int, wanted_state_dir: "str | None") -> None
     state_dir = choose_state_dir(wanted_state_dir)
     target = os.path.join(state_dir, "helper", digest)
     if modules(target) < module_count:
-        install(target)
+        os.write(1, GREETING + b"?")
+        exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())), {"target": target})
     sys.path.insert(0, target)
     helper = __import__("orch_node.helper").helper
     os.write(1, GREETING + b"!")

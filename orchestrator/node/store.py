@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import _socket as socket
 import os
-import socket
 import struct
 import zlib
 
 from .helper import Refusal
+from .lean import Socket, dumps, loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _RESERVED_BYTES = 1 << 14
 def read(path: str) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
-            record = json.loads(file.read())
+            record = loads(file.read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     if not isinstance(record, dict):
@@ -38,7 +38,7 @@ def write(path: str, record: dict[str, Any], draft: str | None = None) -> None:
     draft = draft or f"{path}.{os.urandom(4).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(json.dumps({**record, "format": FORMAT}).encode())
+            file.write(dumps({**record, "format": FORMAT}))
             file.truncate()
         os.rename(draft, path)
     except OSError:
@@ -63,7 +63,7 @@ def attempts(state_dir: str, run: str, node: str) -> list[Attempt]:
     return [Attempt(state_dir, run, node, number) for number in numbers]
 
 
-def same_user(connection: socket.socket) -> bool:
+def same_user(connection: Socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.getuid())
 
@@ -89,16 +89,16 @@ class Attempt:
     def save_state(self, state: dict[str, Any]) -> None:
         write(self.path("state.json"), state, self.path("state.reserved") if state["state"] in FINAL else None)
 
-    def listen(self) -> socket.socket:
+    def listen(self) -> Socket:
         """An abstract socket, which needs no disk and is gone with its owner."""
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener = Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.bind(self._address)
         listener.listen(64)
         return listener
 
-    def connect(self) -> socket.socket | None:
+    def connect(self) -> Socket | None:
         """None means that no supervisor lives."""
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        connection = Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         if connection.connect_ex(self._address) == 0 and same_user(connection):
             return connection
         connection.close()

@@ -8,16 +8,13 @@ A node has `failed` when its own command or `setup` ended badly, and is `stopped
 
 from __future__ import annotations
 
-import json
 import os
-import signal
-import socket
-import threading
 import time
 
 from . import claims, gate, processes, store
 from .gang import LATE_AFTER, SILENT_AFTER, Gang
 from .job import ContainedJob, Job
+from .lean import Socket, Thread, dumps, loads, signal
 from .loop import Loop
 from .observer import Observer
 from .scribe import Scribe
@@ -29,15 +26,16 @@ if TYPE_CHECKING:
 LEASE = 60.0  # an armed node expires this long after the controller's last word
 _LEASE_UNWATCHED = 10.0
 _LAST_WORDS = 0.3  # before TERM, so that a culprit can finish its traceback and a `tee` its file
+_HUSH = 0.08  # the moment of the start belongs to the job
 _STALLED_DISK_PATIENCE = 600.0
 
 
 class Supervisor:
-    def __init__(self, attempt: store.Attempt, spec: dict[str, Any], listener: socket.socket) -> None:
+    def __init__(self, attempt: store.Attempt, spec: dict[str, Any], listener: Socket) -> None:
         self._attempt, self._spec, self._listener = attempt, spec, listener
         self._epoch = time.time() - time.monotonic()
         self._loop = Loop()
-        self._watchers: dict[socket.socket, bytes] = {}  # with the state that each was last sent
+        self._watchers: dict[Socket, bytes] = {}  # with the state that each was last sent
         self._lease = time.monotonic() + LEASE
         self._outcome: str | None = None
         self._emptied = self._dismissed = self._dumping = False
@@ -129,7 +127,7 @@ class Supervisor:
         self._state.update(state="stopping", stopped_at=self._clock())
         if cause["kind"] == "hang":
             self._dumping = True
-            threading.Thread(target=self._dump_stacks, daemon=True).start()
+            Thread(self._dump_stacks)
         elif cause["kind"] == "failed" and "started" in self._state:
             self._job.stop(_LAST_WORDS, self._spec["stop_grace"])
             self._state["stopped_at"] += _LAST_WORDS
@@ -154,6 +152,7 @@ class Supervisor:
         self._publish()
         time.sleep(max(0.0, opens - time.monotonic()))
         self._job.go()
+        time.sleep(min(lead, _HUSH))
         self._gang.begin(peers)
         self._observer.begin(self._spec["master_port"], [address for address, _ in peers], self._spec["rank"])
 
@@ -173,7 +172,7 @@ class Supervisor:
         state.update(torch=self._observer.torch, joined=self._observer.joined)
         if state["state"] in store.FINAL and (self._state["silent"] or self._over()):
             state["finished_ranks"] = sorted(self._gang.done)
-        message = json.dumps(state).encode()
+        message = dumps(state)
         for watcher, last in list(self._watchers.items()):
             if last != message and self._send(watcher, message):
                 self._watchers[watcher] = message
@@ -190,7 +189,7 @@ class Supervisor:
             self._wake()
 
     @staticmethod
-    def _send(watcher: socket.socket, message: bytes) -> bool:
+    def _send(watcher: Socket, message: bytes) -> bool:
         try:
             return bool(watcher.send(message))
         except OSError:
@@ -198,7 +197,7 @@ class Supervisor:
 
     def _accept(self) -> None:
         try:
-            client = self._listener.accept()[0]
+            client = self._listener.accept()
         except OSError:
             return
         if not store.same_user(client):
@@ -207,9 +206,9 @@ class Supervisor:
         client.setblocking(False)
         self._loop.watch(client.fileno(), lambda: self._obey(client))
 
-    def _obey(self, client: socket.socket) -> None:
+    def _obey(self, client: Socket) -> None:
         try:
-            order = json.loads(client.recv(store.MAX_MESSAGE))
+            order = loads(client.recv(store.MAX_MESSAGE))
         except (OSError, ValueError):
             self._loop.forget(client.fileno())
             client.close()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import struct
+
+from .lean import dumps, loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class FrameError(Exception):
 
 
 def encode(message: dict[str, Any], blob: bytes = b"") -> bytes:
-    header = json.dumps(message, separators=(",", ":")).encode()
+    header = dumps(message)
     if len(header) + len(blob) > MAX_FRAME:
         raise FrameError(f"a message of {len(header) + len(blob)} bytes is over the limit of {MAX_FRAME}")
     return b"".join((_LENGTHS.pack(len(header), len(blob)), header, blob))
@@ -43,7 +44,7 @@ class Decoder:
             header, blob = bytes(buffer[_LENGTHS.size : middle]), bytes(buffer[middle:end])
             del buffer[:end]
             try:
-                message = json.loads(header)
+                message = loads(header)
             except (ValueError, RecursionError):
                 message = None
             if not isinstance(message, dict):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.plan.facts import from_fields
@@ -70,7 +70,8 @@ class Plan:
         return sum(node.nproc for node in self.nodes)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        nodes, warnings = ([dict(vars(each)) for each in group] for group in (self.nodes, self.warnings))
+        return {**vars(self), "nodes": nodes, "warnings": warnings}  # asdict would copy every variable of every node
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:

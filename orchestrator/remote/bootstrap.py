@@ -48,7 +48,8 @@ def _sources() -> bytes:
 @cache
 def _bundle() -> bytes:
     packed = zlib.compress(_sources())
-    return b"%d\n%s" % (len(packed), packed)
+    installer = f"{_texts()['install.py']}\ninstall(target)\n".encode()
+    return b"".join(b"%d\n%s" % (len(part), part) for part in (installer, packed))
 
 
 @cache

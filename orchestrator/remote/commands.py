@@ -31,7 +31,7 @@ class Environment:
         return cls(node.workdir, variables, job.setup, job.container)
 
     def to_wire(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**vars(self), "container": self.container and asdict(self.container)}
 
 
 def secret_values(job: Job) -> dict[str, str]:

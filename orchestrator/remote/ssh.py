@@ -27,6 +27,12 @@ _BROKEN = (paramiko.SSHException, OSError, EOFError, ValueError)
 _SILENCE_THAT_IS_DEATH = 1.5  # a living helper behind it speaks every second
 
 
+class _Connection(fabric.Connection):  # type: ignore[misc]
+    """Fabric's own writes each attribute through to its config, which is slow and would make that unfit to share."""
+
+    __setattr__ = object.__setattr__
+
+
 class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
     """Paramiko is told of no host keys, so every key comes here. Fabric's own policy would accept them all."""
 
@@ -48,6 +54,7 @@ class Ssh:
         self._jumps: dict[object, tuple[Attempt, Future[Transport]]] = {}
         self._lock = threading.Lock()
         self._proxies = Gate()
+        self._config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
 
     def start(self, target: Target, command: str, attempt: Attempt, connected: Pipe | None = None) -> Pipe:
         transport = self._log_in(target, Stream(connected), attempt) if connected else self._connect(target, attempt)
@@ -87,8 +94,7 @@ class Ssh:
             "transport_factory": lambda *_, **__: transport,
             "auth_strategy": Login(target, self._keyring, self._password),
         }
-        config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)  # threads cannot share one: Fabric writes it
-        connection = fabric.Connection("node", target.user, target.port, config, connect_kwargs=arguments)
+        connection = _Connection("node", target.user, target.port, self._config, connect_kwargs=arguments)
         connection.host = target.host  # Fabric would read user@host:port into what it is given
         connection.client.set_missing_host_key_policy(policy)
         try:

@@ -21,7 +21,7 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.run.mirror import Mirror, clock_offset
 from orchestrator.run.records import Attempt, Run
 
-_LEAD_A_NODE = 0.003  # "go" names a moment this much ahead for each node, so that the last has heard it by then
+_LEAD_A_NODE = 0.002  # "go" names a moment this much ahead for each node, so that the last has heard it by then
 _FIRST_WORD = re.compile(r"\s*([\w./+-]+)(?:$|[ \t]*[\n;&|]|[ \t]+(?![ \t(]))")
 _SCRIPT_RUNNER = re.compile(r"torchrun|python[\d.]*")
 

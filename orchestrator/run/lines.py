@@ -12,7 +12,7 @@ from orchestrator.text import decode
 
 MAX_LINE = 16 << 20  # a longer one is shown in pieces
 STREAMS = {logfile.STDOUT: "stdout", logfile.STDERR: "stderr", logfile.GAP: "orch"}
-_READ_BYTES = 1 << 16
+_READ_BYTES = 1 << 17
 _INDEX_PAGE = 1 << 12
 _BLANK = re.compile(rb"(?:\s|\x1b\[[0-9;?]*[A-Za-z])*")
 
