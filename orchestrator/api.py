@@ -10,15 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.bench.options import Options as BenchOptions
-from orchestrator.discovery.survey import survey
 from orchestrator.errors import InputError, NotReady, OrchError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.load import load
 from orchestrator.inventory.model import Cluster
-from orchestrator.jobs import prepare
 from orchestrator.plan.model import Plan
 from orchestrator.remote.access import Access
-from orchestrator.remote.connector import Connector
 from orchestrator.run import follow as following
 from orchestrator.run import lookup, start, stop
 from orchestrator.run.contact import Contact
@@ -53,11 +50,8 @@ __all__ = [
 
 
 def plan(cluster: Cluster, *, probe: bool = True, access: Access | None = None, reporter: Reporter = QUIET) -> Plan:
-    """Each node's variables, with their reasons. Starts no job."""
-    template_env = prepare.check(cluster.job)
-    with Connector(access, reporter) as connector:
-        fleet = connector.connect(cluster.active)
-        return survey(fleet, cluster.job, probe=probe, template_env=template_env, reporter=reporter).plan
+    """Each node's command and variables, with their reasons. Starts no job."""
+    return start.dry_run(cluster, probe, access, reporter)
 
 
 def up(

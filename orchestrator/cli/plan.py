@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,8 +14,7 @@ from orchestrator.text import printable, suggestion
 
 if TYPE_CHECKING:
     from orchestrator.inventory.model import Cluster
-    from orchestrator.jobs.prepare import Launch
-    from orchestrator.plan.model import NodePlan, Plan
+    from orchestrator.plan.model import NodePlan
     from orchestrator.remote.connector import Access
 
 TAKES_TRAILING_WORDS = True
@@ -46,11 +44,11 @@ def command(
       orch plan -i gpu1,gpu2 -- torchrun train.py
       orch plan --export gpu2 > gpu2.env
     """
-    from orchestrator.inventory.load import load
+    from orchestrator import api
 
     if export is not None and as_json:
         raise InputError("--export and --json were both given", "Choose one.")
-    cluster = load(
+    cluster = api.load(
         options.one_inventory(inventory, inventory_option),
         limit=limit,
         job_file=job_file,
@@ -65,44 +63,20 @@ def command(
     if export not in names:
         fix = suggestion(export, names) or f"Name one of them, such as {names[0]}."
         raise InputError(f'--export: "{export}" is not one of the job\'s nodes', fix)
-    plan, _ = _make(cluster, options.access(accept_new, ask_pass), probe=not no_probe)
+    plan = api.plan(cluster, probe=not no_probe, access=options.access(accept_new, ask_pass), reporter=console.reporter)
     _print_exports(plan[export], cluster.job.secrets)
 
 
 def show(cluster: Cluster, access: Access, *, probe: bool, as_json: bool) -> None:
-    plan, launches = _make(cluster, access, probe=probe)
-    commands = {name: launch.command for name, launch in launches.items()}
+    from orchestrator import api
+
+    plan = api.plan(cluster, probe=probe, access=access, reporter=console.reporter)
     if as_json:
-        data = plan.to_json()
-        for node in data["nodes"]:
-            node["command"] = commands[node["name"]] or None
-        console.show_json(data)
+        console.show_json(plan.to_json())
     else:
         from orchestrator.cli import plan_view
 
-        print("\n".join(plan_view.lines(cluster, plan, commands)))
-
-
-def _make(cluster: Cluster, access: Access, *, probe: bool) -> tuple[Plan, dict[str, Launch]]:
-    from orchestrator.discovery.survey import report_warnings, survey
-    from orchestrator.jobs import prepare
-    from orchestrator.remote.connector import Connector
-
-    job, reporter = cluster.job, console.reporter
-    template_env = prepare.check(job)
-    for note in cluster.notes:
-        reporter.warn(note)
-    with Connector(access, reporter) as connector:
-        fleet = connector.connect(cluster.active)
-        plan = survey(fleet, job, probe=probe, template_env=template_env, reporter=reporter).plan
-        report_warnings(plan, reporter)
-        launches = prepare.prepare(fleet, job, plan, dry_run=True, reporter=reporter)
-    return replace(plan, nodes=tuple(_with_launch(node, launches[node.name]) for node in plan.nodes)), launches
-
-
-def _with_launch(node: NodePlan, launch: Launch) -> NodePlan:
-    added = {name: value for name, value in launch.env.items() if node.env.get(name) != value}
-    return replace(node, env=node.env | added, reasons=node.reasons | dict.fromkeys(added, "set by the template"))
+        print("\n".join(plan_view.lines(cluster, plan, {node.name: node.command or "" for node in plan.nodes})))
 
 
 def _print_exports(node: NodePlan, secrets: tuple[str, ...]) -> None:

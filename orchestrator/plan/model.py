@@ -35,6 +35,7 @@ class NodePlan:
     link_layer: str = ""  # InfiniBand or Ethernet
     rdma_gbps: float | None = None  # the chosen ports together
     left_out: dict[str, str] = field(default_factory=dict)  # HCA port -> why
+    command: str | tuple[str, ...] | None = None  # shell text or an argument vector, once the job is prepared
 
     @property
     def nproc(self) -> int:

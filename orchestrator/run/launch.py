@@ -7,7 +7,7 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from orchestrator.diagnose.health.preflight import preflight
@@ -58,13 +58,13 @@ def get_ready(fleet: Fleet, job: Job, run_id: str, attempt: int, options: Option
     launches = prepare.prepare(fleet, job, plan, attempt=attempt, reporter=reporter)
     skewed = fleet.only(session.name for session in fleet if session.clock_offset)
     offsets = skewed.each(lambda session: clock_offset(session, measured=True)).require("cannot be reached")
+    plan = replace(plan, nodes=tuple(replace(node, command=launches[node.name].command) for node in plan.nodes))
     return Prepared(fleet, plan, launches, offsets)
 
 
 def record(run: Run, number: int, prepared: Prepared) -> Attempt:
     names = [node.name for node in prepared.plan.nodes]
-    commands = {name: launch.command for name, launch in prepared.launches.items()}
-    Attempt(run, number).write("plan", {**prepared.plan.to_json(), "commands": commands})
+    Attempt(run, number).write("plan", prepared.plan.to_json())
     arming = {name: {"state": "arming", "offset": prepared.offsets.get(name, 0.0)} for name in names}
     return run.add_attempt(number, names, arming)
 

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from orchestrator.discovery.survey import report_warnings, survey
 from orchestrator.errors import InputError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Cluster, Job
 from orchestrator.jobs import prepare
+from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.access import Access
 from orchestrator.remote.commands import secret_values
 from orchestrator.remote.connector import Connector
@@ -53,6 +55,25 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, run: Run) -> None:
         self.run = run
+
+
+def dry_run(cluster: Cluster, probe: bool, access: Access | None, reporter: Reporter) -> Plan:
+    """The plan that `up` would follow. Nothing on the nodes changes, so nothing is synced or pulled."""
+    template_env = prepare.check(cluster.job)
+    for note in cluster.notes:
+        reporter.warn(note)
+    with Connector(access, reporter) as connector:
+        fleet = connector.connect(cluster.active)
+        plan = survey(fleet, cluster.job, probe=probe, template_env=template_env, reporter=reporter).plan
+        report_warnings(plan, reporter)
+        launches = prepare.prepare(fleet, cluster.job, plan, dry_run=True, reporter=reporter)
+    return replace(plan, nodes=tuple(_with_launch(node, launches[node.name]) for node in plan.nodes))
+
+
+def _with_launch(node: NodePlan, launch: prepare.Launch) -> NodePlan:
+    added = {name: value for name, value in launch.env.items() if node.env.get(name) != value}
+    reasons = node.reasons | dict.fromkeys(added, "set by the template")
+    return replace(node, env=node.env | added, reasons=reasons, command=launch.command or None)
 
 
 def up(cluster: Cluster, options: Options, caller: Caller) -> Status:

@@ -53,7 +53,9 @@ def status(run: Run) -> Status:
     attempt = run.latest
     reports = attempt.states()
     state = states.run_state(reports)
-    if state == "failed" and run.is_down(attempt.number) and attempt.read("restarting"):
+    if not reports and not controller:  # it died before it recorded an attempt
+        state = "unknown"
+    elif state == "failed" and run.is_down(attempt.number) and attempt.read("restarting"):
         state = "stopped"
     elif state == "failed" and controller and attempt.number < controller["last_attempt"]:
         state = "restarting"
