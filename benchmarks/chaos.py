@@ -138,11 +138,12 @@ class Round:
         return started
 
     def wait_for_the_moment(self):
-        """Half the faults fall between the first SSH login and the start, however long that takes on this machine."""
+        """Half the faults fall in start-up: just after the victim's first login, or as it arms."""
         if self.chance.random() < 0.5:
-            wait_for(lambda: not self.up.running or any(host.processes() for host in self.cluster))
-            deadline = time.monotonic() + self.chance.uniform(0, 1)
-            wait_for(lambda: time.monotonic() > deadline or self.written(self.victim))
+            stage = self.victim.home / ".local/state/orch-node" / self.chance.choice(["helper", "runs"])
+            while self.up.running and not stage.exists():
+                time.sleep(0.005)
+            time.sleep(self.chance.uniform(0, 0.1))
         else:
             wait_for(lambda: not self.up.running or self.written(self.victim))
             time.sleep(self.chance.uniform(0, 3))

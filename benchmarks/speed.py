@@ -72,6 +72,7 @@ def main():
                 failed = True
                 continue
             figures += found
+            print(*markdown(found, not arguments.quick).splitlines()[2:], sep="\n", file=sys.stderr, flush=True)
             records += [{"row": name, **asdict(figure), "medians": figure.medians()} for figure in found]
 
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
