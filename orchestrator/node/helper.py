@@ -7,7 +7,6 @@ cancelled and the helper ends; only supervisors outlive it.
 
 from __future__ import annotations
 
-import gc
 import os
 import select
 import sys
@@ -163,7 +162,6 @@ def ping(call: Call) -> None:
 
 
 def serve(state_dir: str) -> None:
-    gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a launch
     sys.setswitchinterval(0.05)  # on a busy node, threads that wait for the GIL would do little but wake
     Helper(state_dir).serve()
     os._exit(0)

@@ -1,5 +1,7 @@
 """The first code on a node. It arrives as text, finds this package or asks for `install`, and starts the helper."""
 
+import gc
+import marshal
 import os
 import sys
 
@@ -33,13 +35,31 @@ def modules(target: str) -> int:
         return 0
 
 
+def preload(path: str, folder: str) -> None:
+    """Run the modules that `preloading.save` put in one file. One at a time they cost twice that, and more on NFS."""
+    with open(path, "rb", 0) as file:
+        compiled = marshal.loads(file.read())
+    package = sys.modules["orch_node"] = type(sys)("orch_node")
+    package.__path__ = [folder]
+    for name, code in compiled:
+        module = sys.modules[f"orch_node.{name}"] = type(sys)(f"orch_node.{name}")
+        module.__package__, module.__file__ = "orch_node", f"{folder}/{name}.py"
+        exec(code, vars(module))
+        setattr(package, name, module)
+
+
 def main(digest: str, module_count: int, wanted_state_dir: "str | None") -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a launch
     state_dir = choose_state_dir(wanted_state_dir)
     target = os.path.join(state_dir, "helper", digest)
     if modules(target) < module_count:
         os.write(1, GREETING + b"?")
         exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())), {"target": target})
     sys.path.insert(0, target)
-    helper = __import__("orch_node.helper").helper
+    compiled = f"{target}/{sys.implementation.cache_tag}-{sys.hexversion:x}.code"
+    try:
+        preload(compiled, f"{target}/orch_node")
+    except (OSError, EOFError, ValueError, TypeError):
+        __import__("orch_node.preloading").preloading.save(compiled)
     os.write(1, GREETING + b"!")
-    helper.serve(state_dir)
+    sys.modules["orch_node.helper"].serve(state_dir)

@@ -15,7 +15,7 @@ from orchestrator.remote.identities import strings
 from orchestrator.remote.known_hosts import CERTIFICATE, Entry, key_type
 
 _WINDOW = 4 << 20  # 80 MB/s at 50 ms; it also bounds what one node can make us hold
-_CHEAP_KEX = ("curve25519-sha256@libssh.org", "ecdh-sha2-nistp256")
+_CHEAP_KEX = "ecdh-sha2-nistp256"  # sshd has it from OpenSSL; its own curve25519 is several times slower
 _CHEAP_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr")
 _GLOBAL_REQUEST = b"\x50"
 _Base: Any = paramiko.Transport
@@ -36,7 +36,7 @@ class Transport(_Base):  # type: ignore[misc]
         self._opening = threading.local()
         self._known = known
         options = self.get_security_options()
-        options.kex = sorted(options.kex, key=lambda name: name not in _CHEAP_KEX)
+        options.kex = sorted(options.kex, key=lambda name: name != _CHEAP_KEX)
         options.ciphers = sorted(options.ciphers, key=lambda name: (name not in _CHEAP_CIPHERS, "gcm" not in name))
 
     @property

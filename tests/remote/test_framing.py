@@ -70,3 +70,16 @@ def test_a_helper_that_lost_files_is_repaired(tmp_path):
         next(tmp_path.glob("helper/*/orch_node/commands.py")).unlink()
         assert Running(connector.open(node), "echo whole").wait().stdout == "whole\n"
     assert len(list(tmp_path.glob("helper/*"))) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda code: code[: len(code) // 2], lambda code: bytes(len(code)), lambda _: b""])
+def test_a_helper_whose_compiled_code_is_damaged_compiles_it_again(tmp_path, damage):
+    node = Node("here", "here", connection="local", state_dir=str(tmp_path))
+    with Connector() as connector:
+        connector.open(node)
+        [compiled] = tmp_path.glob("helper/*/*.code")
+        size = compiled.stat().st_size
+        compiled.write_bytes(damage(compiled.read_bytes()))
+        for _ in range(2):
+            assert Running(connector.open(node), "echo whole").wait().stdout == "whole\n"
+    assert b"Supervisor" in compiled.read_bytes() and compiled.stat().st_size > 0.9 * size
