@@ -76,7 +76,7 @@ def first_step(bench):
         assert usage.head.count(b"first step") == 3, f"{tool} did not train on every host"
         return usage.seconds_to_mark
 
-    taken = bench.rounds(bench.tools(["pdsh"]), take)
+    taken = bench.rounds(bench.tools(["pdsh"]), take, factor=3)  # importing torch varies by more than orch costs
     yield Figure("Command to first training step, 3 hosts", "s", taken, Goal(1.1, "pdsh"), Goal(1.0, "pdsh"))
 
 
@@ -193,7 +193,27 @@ def per_node(bench):
         yield Figure(f"Controller {name} per node", unit, {"orch": slopes})
 
 
-ROWS = {
-    row.__name__.replace("_", "-"): row
-    for row in (launch, spread, output, first_step, supervisor, startup, round_trips, tail, scale, memory, per_node)
-}
+def steady(bench):
+    """What one more node costs while a silent job runs: the following controller, and rank 0's supervisor."""
+    cluster, seconds = bench.cluster(bench.sizes.many), bench.sizes.idle / 6
+
+    def take(hosts):
+        job = cluster.spawn(*command_line("orch", cluster, ["echo ready; exec sleep 86400"], hosts)[1:])
+        job.wait_for_output("ready", count=hosts)
+        time.sleep(3)
+        hub = [process.pid for process in cluster[0].processes() if process.name == "orch-supervisor"]
+        before = [_cpu_seconds(pids) for pids in ([job.pid], hub)]
+        time.sleep(seconds)
+        used = [_cpu_seconds(pids) - earlier for pids, earlier in zip(([job.pid], hub), before, strict=True)]
+        job.interrupt()
+        job.wait()
+        return used
+
+    taken, added = bench.rounds((bench.sizes.few, bench.sizes.many), take), bench.sizes.many - bench.sizes.few
+    for place, who in enumerate(("Following controller", "Rank 0's supervisor")):
+        slopes = [(b[place] - a[place]) * 100 / seconds / added for a, b in zip(*taken.values(), strict=True)]
+        yield Figure(f"{who}, CPU per node", "% of a core", {"orch": slopes})
+
+
+_GOALS = (launch, spread, output, first_step, supervisor, startup, tail, scale, memory)
+ROWS = {row.__name__.replace("_", "-"): row for row in (*_GOALS, round_trips, per_node, steady)}
