@@ -79,8 +79,14 @@ def show(cluster: Cluster, access: Access, *, probe: bool, as_json: bool) -> Non
         print("\n".join(plan_view.lines(cluster, plan, {node.name: node.command or "" for node in plan.nodes})))
 
 
+def _quoted(value: str) -> str:
+    """For bash, and for zsh, which takes a bare `=eth0` for the path of a program."""
+    word = shlex.quote(value)
+    return f"'{value}'" if word == value and "=" in value else word
+
+
 def _print_exports(node: NodePlan, secrets: tuple[str, ...]) -> None:
-    lines = [f"export {name}={shlex.quote(value)}" for name, value in node.env.items()]
+    lines = [f"export {name}={_quoted(value)}" for name, value in node.env.items()]
     lines += [f"# {name} is a secret: set it yourself" for name in secrets]
     text = "\n".join(lines)
     print(printable(text) if console.is_terminal(sys.stdout) else text)

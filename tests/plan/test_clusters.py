@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -147,8 +148,10 @@ def test_plan_shows_reasons_and_the_command_but_no_secret(pair):
     exports = pair.orch("plan", inventory, "--export", "gpu02", env=secret).expect(0).stdout
     assert "hf_unseen" not in shown + exports
     dump = f"{VENV_BIN}/python -c 'import json, os; print(json.dumps(dict(os.environ)))'"
-    env = json.loads(subprocess.check_output(["bash", "-c", exports + dump], env={"PATH": os.defpath}))
-    assert (env["NODE_RANK"], env["ODD"]) == ("1", "a 'b'\n$(c)")
+    for shell in filter(shutil.which, ("bash", "zsh")):
+        env = json.loads(subprocess.check_output([shell, "-c", exports + dump], env={"PATH": os.defpath}))
+        assert (env["NODE_RANK"], env["ODD"]) == ("1", "a 'b'\n$(c)")
+        assert env["NCCL_SOCKET_IFNAME"] == "=" + env["GLOO_SOCKET_IFNAME"]
     assert 'Did you mean "gpu02"?' in pair.orch("plan", inventory, "--export", "gpu2").expect(2).stderr
 
 
