@@ -11,7 +11,7 @@ from typing import Any
 from orchestrator.discovery import tools
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node.facts import NVIDIA_FIELDS
-from orchestrator.plan.facts import Facts, Gpu, HcaPort, JobView, Nic
+from orchestrator.plan.facts import HUNG, UNINSPECTED, Facts, Gpu, HcaPort, JobView, Nic
 
 _RCCL_OF_ROCM = {(6, 0): "2.18.3", (6, 1): "2.18.6", (6, 2): "2.20.5", (6, 3): "2.21.5", (6, 4): "2.22.3"}
 _RCCL_OF_ROCM |= {(7, 0): "2.26.6", (7, 1): "2.27.7", (7, 2): "2.27.7"}
@@ -22,9 +22,9 @@ def assemble(node: Node, job: Job, reply: dict[str, Any]) -> Facts:
     kernel = Facts.from_json({"name": node.name, **reply})
     answers = {**reply["tools"], **{name: said for name, said in reply["view"].items() if name == "ibv_devices"}}
     said = {name: answer["text"] for name, answer in answers.items() if answer["code"] == 0}
-    notes = [f"{name} did not answer in time" for name, answer in answers.items() if answer["code"] is None]
+    notes = [HUNG.format(name) for name, answer in answers.items() if answer["code"] is None]
     if "trouble" in reply["view"]:
-        notes.append(f"the job's environment could not be inspected: {reply['view']['trouble']}")
+        notes.append(f"{UNINSPECTED}: {reply['view']['trouble']}")
     gpus = _gpus(kernel.gpus, said)
     view = _view(node, job, reply["view"], gpus)
     listed = tools.ifconfig(said.get("ifconfig", ""))

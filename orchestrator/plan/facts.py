@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 UNLIMITED = -1
+HUNG = "{} did not answer in time"
+UNINSPECTED = "the job's environment could not be inspected"
 
 
 def from_fields(kind: type[T], data: dict[str, Any], **nested: Any) -> T:

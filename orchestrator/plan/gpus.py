@@ -79,7 +79,8 @@ def _closed(member: Member, number: int) -> Caution:
     fix = "Add the user to the render and video groups, then log in again; `orch doctor` says more."
     if member.job.container or member.facts.gpus[0].vendor != "amd":
         fix = "Check the device files' permissions, and that a container is given them."
-    return Caution(f"the job cannot open {number} of {count(len(member.facts.gpus), 'GPU')}", fix, (member.name,))
+    message = f"the job cannot open {number} of {count(len(member.facts.gpus), 'GPU')}"
+    return Caution(message, fix, (member.name,), "gpus-closed")
 
 
 def compare(members: Sequence[Member], choices: dict[str, GpuChoice]) -> list[Caution]:
@@ -92,7 +93,9 @@ def compare(members: Sequence[Member], choices: dict[str, GpuChoice]) -> list[Ca
         machines.setdefault(member.machine, []).append(member.name)
     if len(kinds) > 1:
         listing = "; ".join(f"{fold(names)}: {kind}" for kind, names in kinds.items())
-        warnings.append(Caution(f"the nodes' GPUs differ ({listing})", "Many trainers need equal nodes."))
+        warnings.append(
+            Caution(f"the nodes' GPUs differ ({listing})", "Many trainers need equal nodes.", topic="gpus-differ")
+        )
     for names in machines.values():
         clashes = [pair for pair in combinations(names, 2) if set(choices[pair[0]].gpus) & set(choices[pair[1]].gpus)]
         if clashes:

@@ -10,6 +10,10 @@ from orchestrator.plan import gids, topology
 from orchestrator.plan.facts import Facts, Gid, HcaPort
 
 _LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}
+# Reasons for leaving a port out that the health checks tell apart.
+TURNED_OFF, NOT_NAMED = "RDMA is turned off", "not named"
+_UNLISTED, _NO_DEVICE = "ibv_devices does not list it in the job's environment", "the job cannot open /dev/infiniband"
+CLOSED = (_UNLISTED, _NO_DEVICE)
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,10 @@ def unusable(port: HcaPort, facts: Facts) -> str:
     if is_efa(port):
         return "neither InfiniBand nor RoCE; EFA is left to its network plugin"
     if facts.job.verbs is not None:
-        return "" if port.device in facts.job.verbs else "ibv_devices does not list it in the job's environment"
+        return "" if port.device in facts.job.verbs else _UNLISTED
     files = [path for path in facts.host.devices if "uverbs" in path]
     if files and facts.job.devices is not None and not any(facts.job.devices.get(path) for path in files):
-        return "the job cannot open /dev/infiniband"
+        return _NO_DEVICE
     return ""
 
 

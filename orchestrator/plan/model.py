@@ -15,6 +15,7 @@ class Caution:
     message: str
     fix: str = ""
     nodes: tuple[str, ...] = ()
+    topic: str = ""  # set where a health check can say the same
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.inventory.model import Job, Node
 from orchestrator.plan import gpus, rdma
 from orchestrator.plan.endpoints import GLOO, NCCL, own_setting
-from orchestrator.plan.facts import Facts
+from orchestrator.plan.facts import HUNG, UNINSPECTED, Facts
 from orchestrator.plan.model import Caution, NodePlan, Plan
 from orchestrator.plan.proof import Trials
 from orchestrator.plan.settings import INVENTORY, TEMPLATE, TWINNED, Member, Setting
@@ -149,7 +149,7 @@ def _twin(member: Member, name: str, base: Setting) -> Setting:
 
 
 def _doubts(member: Member, node: NodePlan, size: int) -> list[Caution]:
-    found = [(note, "") for note in member.facts.notes]
+    found = []
     for name, natural in (("NNODES", size), ("NODE_RANK", node.rank)):
         if node.env.get(name, str(natural)) != str(natural):
             fix = "Take it out of `env`: the list of nodes and its order decide."
@@ -162,11 +162,18 @@ def _doubts(member: Member, node: NodePlan, size: int) -> list[Caution]:
     if 0 < len(node.gpus) < node.nproc:
         message = f"{node.nproc} processes would share {count(len(node.gpus), 'GPU')}"
         found.append((message, "RCCL and NCCL refuse two ranks on one GPU: lower `nproc_per_node`."))
-    return [Caution(message, fix, (member.name,)) for message, fix in found]
+    notes = [Caution(note, "", (member.name,), _topic_of(note)) for note in member.facts.notes]
+    return notes + [Caution(message, fix, (member.name,)) for message, fix in found]
+
+
+def _topic_of(note: str) -> str:
+    if note in (HUNG.format("nvidia-smi"), HUNG.format("nvidia-smi topo")):
+        return "gpu-tool-hung"
+    return "uninspected" if note.startswith(UNINSPECTED) else ""
 
 
 def _folded(warnings: Iterable[Caution]) -> tuple[Caution, ...]:
-    nodes: dict[tuple[str, str], list[str]] = {}
+    nodes: dict[Caution, list[str]] = {}
     for warning in warnings:
-        nodes.setdefault((warning.message, warning.fix), []).extend(warning.nodes)
-    return tuple(Caution(message, fix, tuple(names)) for (message, fix), names in nodes.items())
+        nodes.setdefault(replace(warning, nodes=()), []).extend(warning.nodes)
+    return tuple(replace(warning, nodes=tuple(names)) for warning, names in nodes.items())

@@ -68,12 +68,13 @@ def _offer(member: Member, choice: RdmaChoice) -> Selection:
     facts = member.facts
     if off := _turned_off(member):
         choice.set(off[0], off[1].value, off[1].reason)
-        return Selection(facts, [], left_out={port.name: "RDMA is turned off" for port in facts.hcas})
+        return Selection(facts, [], left_out={port.name: hcas.TURNED_OFF for port in facts.hcas})
     pin = _pin(member)
     offer = Selection(facts, list(facts.hcas), pinned=bool(pin))
     if pin:
         choice.set(HCA, pin.value, pin.reason)
-        offer.keep([port for port in offer.ports if selects(pin.value, port.device, port.port)], lambda _: "not named")
+        selected = [port for port in offer.ports if selects(pin.value, port.device, port.port)]
+        offer.keep(selected, lambda _: hcas.NOT_NAMED)
     named = offer.ports
     offer.keep([port for port in named if not hcas.unusable(port, facts)], lambda port: hcas.unusable(port, facts))
     if pin:
@@ -109,7 +110,9 @@ def _pin_doubts(member: Member, pin: Setting, named: list[HcaPort], offer: Selec
     warnings = []
     if faults and not any(map(hcas.is_efa, named)):
         outcome = "" if offer.ports else f"; {_ON_SOCKETS}"
-        warnings.append(Caution(f"{subject}: {'; '.join(faults)}{outcome}", "`orch discover` lists the ports.", here))
+        topic = "rdma-closed" if any(offer.left_out.get(port.name) in hcas.CLOSED for port in meant) else ""
+        message = f"{subject}: {'; '.join(faults)}{outcome}"
+        warnings.append(Caution(message, "`orch discover` lists the ports.", here, topic))
     extra = [port.device for port in offer.ports if port.device not in devices]
     if extra and devices and devices <= {port.device for port in named}:
         warnings.append(Caution(f"{subject} also selects {', '.join(extra)}", "Start it with = for exact names.", here))
@@ -147,7 +150,7 @@ def _do_without(member: Member, choice: RdmaChoice, offer: Selection, obstacle: 
         if closed:  # ports without a cable are common, and no cause for alarm
             fix = "Install the HCA's verbs provider (ibverbs-providers, or the vendor's) where the job runs."
             message = f"{count(len(closed), 'ACTIVE RDMA port')} cannot be used ({closed[0]}); {_ON_SOCKETS}"
-            choice.warnings.append(Caution(message, fix, (member.name,)))
+            choice.warnings.append(Caution(message, fix, (member.name,), "rdma-closed"))
 
 
 def _reason(selection: Selection, way: Way, nodes: int) -> str:
@@ -169,10 +172,10 @@ def _doubts(way: Way, selections: Sequence[Selection]) -> list[Caution]:
         here = (selection.facts.name,)
         if selection.total < usual and not selection.pinned:
             message = f"has {selection.total:g} Gb/s of RDMA where others have {usual:g}, and will set the pace"
-            warnings.append(Caution(message, "`orch plan` shows which ports were left out, and why.", here))
+            warnings.append(Caution(message, "`orch plan` shows which ports were left out, and why.", here, "rails"))
         if selection.stranded and not selection.pinned and not way.routed:
             message = f"left out {selection.stranded[0]}, {selection.left_out[selection.stranded[0]]}"
-            warnings.append(Caution(message, "If it is a rail, repair it; `hcas` overrides the choice.", here))
+            warnings.append(Caution(message, "If it is a rail, repair it; `hcas` overrides the choice.", here, "rails"))
     if way.family == gids.LINK_LOCAL:
         message = "the RoCE ports have only link-local addresses in common, which no router passes"
         warnings.append(Caution(message, "Give them IPv4 or IPv6 addresses alike."))

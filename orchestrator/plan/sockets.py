@@ -131,7 +131,9 @@ class Contest:
         chosen, warnings = best.candidate, []
         if chosen.flaws["mtu"]:
             message = f"the MTUs on {chosen.label} differ: {chosen.mtu_words()}"
-            warnings.append(Caution(message, "TCP falls back to the smaller, but RoCE does not: make them equal."))
+            warnings.append(
+                Caution(message, "TCP falls back to the smaller, but RoCE does not: make them equal.", topic="mtu")
+            )
         for name in dict.fromkeys(leg.source for leg in best.detours(trials)):
             message = f"traffic for {chosen.label} leaves by another NIC than {chosen.ends[name].nic.name}"
             warnings.append(Caution(message, "`ip route get ADDRESS` shows the route.", (name,)))
@@ -143,7 +145,7 @@ class Contest:
         missed = [] if self._rdma else [label for label in self._missed(best, others, trials) if label in rejected]
         for label in missed[:1]:
             message = f"the network {label} would be better than {chosen.label}, but {rejected[label]}"
-            warnings.append(Caution(message, "Repair it, or choose a network with `nic`."))
+            warnings.append(Caution(message, "Repair it, or choose a network with `nic`.", topic="better-network"))
         return tuple(warnings)
 
     def _missed(self, best: Proof, others: Sequence[Proof], trials: Trials) -> list[str]:

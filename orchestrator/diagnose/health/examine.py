@@ -13,6 +13,7 @@ from orchestrator.discovery.survey import probe_every_pair, try_gather
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Job
+from orchestrator.plan.facts import HUNG
 from orchestrator.plan.model import Plan
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.proof import Proof, Trials, winner
@@ -23,17 +24,16 @@ from orchestrator.remote.session import Session
 TOOL_LIMIT = 10.0
 _KERNEL_LIMIT = 30.0
 _ANY_PORT = 29500  # none is claimed: a live run may hold the job's own
-# Words of a plan's warning -> the checks that say the same, and better.
+# The topic of a plan's warning -> the checks that say the same, and better.
 _SAID_BETTER = {
-    "the job cannot open": ("gpu-access", "rdma-verbs"),
-    "GPUs differ": ("gpu-count",),
-    "the MTUs on": ("mtu",),
-    "would be better than": ("pairs",),
-    "cannot be used": ("rdma-verbs",),
-    "Gb/s of RDMA where": ("rdma-state", "rdma-rate", "rdma-rails", "rdma-verbs", "rdma-gids"),
-    "left out ": ("rdma-state", "rdma-rate", "rdma-rails", "rdma-verbs", "rdma-gids"),
-    "nvidia-smi did not answer": ("gpu-tools",),
-    "could not be inspected": ("environment",),
+    "gpus-closed": {"gpu-access"},
+    "gpus-differ": {"gpu-count"},
+    "gpu-tool-hung": {"gpu-tools"},
+    "mtu": {"mtu"},
+    "better-network": {"pairs"},
+    "rdma-closed": {"rdma-verbs"},
+    "rails": {"rdma-state", "rdma-rate", "rdma-rails", "rdma-verbs", "rdma-gids"},
+    "uninspected": {"environment"},
 }
 
 
@@ -152,7 +152,7 @@ def _read(session: Session, job: Job, template_env: Mapping[str, str], deep: boo
     if gathered.errors:
         raise gathered.errors[session.name]
     facts = gathered.results[session.name]
-    hung = ["nvidia-smi"] if "nvidia-smi did not answer in time" in facts.notes else []  # it has had its time-out
+    hung = ["nvidia-smi"] if HUNG.format("nvidia-smi") in facts.notes else []  # it has had its time-out
     try:
         extra = session.call("health.read", timeout=TOOL_LIMIT + _KERNEL_LIMIT, limit=TOOL_LIMIT, skip=hung)
     except NodeError as error:
@@ -173,6 +173,6 @@ def _doubts(plan: Plan | NotReady, names: Sequence[str], fired: set[str]) -> Sai
         yield from ((name, Answer(FAIL, plan.message, plan.fix)) for name in names if not plan.problems)
         return
     for warning in plan.warnings:
-        if not any(words in warning.message and fired & {*better} for words, better in _SAID_BETTER.items()):
+        if not fired & _SAID_BETTER.get(warning.topic, set()):
             answer = Answer(WARN, warning.message, warning.fix or "`orch plan` and `orch discover` show more.")
             yield from ((name, answer) for name in warning.nodes or names)

@@ -12,6 +12,7 @@ from orchestrator.diagnose.health.inside import Inside
 from orchestrator.diagnose.health.model import SKIPPED, Answer, Answers, Said
 from orchestrator.inventory.model import Job
 from orchestrator.plan.facts import Facts, Gpu, HcaPort
+from orchestrator.plan.hcas import TURNED_OFF
 from orchestrator.plan.model import NodePlan
 
 NO_WAY_IN = Answer(SKIPPED, "the job's environment could not be entered")
@@ -65,7 +66,7 @@ class Patient:
     @property
     def rdma_is_off(self) -> bool:
         """By the user's own choice."""
-        return bool(self.plan and "RDMA is turned off" in self.plan.left_out.values())
+        return bool(self.plan and TURNED_OFF in self.plan.left_out.values())
 
     @property
     def torch(self) -> dict[str, Any]:

@@ -13,15 +13,15 @@ from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
 from orchestrator.plan.facts import Facts
+from orchestrator.plan.hcas import CLOSED
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.text import size
 
 _NOTE = SKIPPED  # said, but not as a warning
-_CLOSED = ("ibv_devices does not list", "the job cannot open")
 
 
 def preflight(facts: dict[str, Facts], plan: Plan, job: Job, reporter: Reporter) -> None:
-    warned = {name for warning in plan.warnings if any(s in warning.message for s in _CLOSED) for name in warning.nodes}
+    warned = {name for warning in plan.warnings if warning.topic == "rdma-closed" for name in warning.nodes}
     answers = [
         (node.name, answer)
         for node in plan.nodes
@@ -41,7 +41,7 @@ def _of_node(facts: Facts, node: NodePlan, job: Job, several: bool, verbs_warned
         found += basics.shm(host.shm_bytes, host.shm_free_bytes) if node.gpus or _on_torch(facts, job) else ()
     if node.gpus:
         found += basics.iommu(facts)
-    if several and not verbs_warned and any(why.startswith(_CLOSED) for why in node.left_out.values()):
+    if several and not verbs_warned and any(why in CLOSED for why in node.left_out.values()):
         found += basics.verbs(facts)
     yield from (answer for answer in found if answer.level == WARN)
     if several and node.rdma and not job.container:  # a container's limit is its engine's, and known only there

@@ -96,7 +96,7 @@ def _passed_over(node: Patient, port: HcaPort) -> bool:
     """Whether the job would do without this RoCE port even if it had an address."""
     plan = node.plan
     return node.rdma_is_off or bool(
-        plan and (plan.link_layer == "InfiniBand" or plan.left_out.get(port.name) == "not named")
+        plan and (plan.link_layer == "InfiniBand" or plan.left_out.get(port.name) == hcas.NOT_NAMED)
     )
 
 
