@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import OrchError
+from orchestrator.errors import InputError, OrchError
 
 FORMAT = 1
+_WRONG_PLACE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def home() -> Path:
@@ -29,6 +33,26 @@ def make_private_dir(path: Path) -> Path:
         make_private_dir(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
     return path
+
+
+@contextmanager
+def chosen_by(setting: str) -> Iterator[None]:
+    """Around writing to a place that the user named with a flag or a variable."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _WRONG_PLACE or not error.filename:
+            raise
+        fix = f"Give {setting} a place that you may write in."
+        raise InputError(f"{setting}: cannot write {error.filename}: {error.strerror}", fix) from None
+
+
+def check_home() -> None:
+    """Before any node is touched, since a run that cannot be recorded cannot start."""
+    with chosen_by("ORCH_HOME"):
+        runs = make_private_dir(home() / "runs")
+        if not os.access(runs, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(runs))
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator import files
 from orchestrator.cli import console, options, times
 from orchestrator.errors import InputError
 
@@ -61,7 +62,8 @@ def command(
         if out:
             from orchestrator.run.collect import collect
 
-            collect(found, out, selection)
+            with files.chosen_by("--out"):
+                collect(found, out, selection)
             console.reporter.note(f"Saved the logs and the plan of run {found.id} in {out}")
             return
         with Stream(names, timestamps=timestamps) as stream, suppress(BrokenPipeError):  # as into `head`

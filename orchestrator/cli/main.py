@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import gc
 import importlib
 import io
@@ -145,7 +146,10 @@ def main() -> None:
     except OrchError as error:
         _fail(error)
     except OSError as error:
-        _fail(OrchError(f"{error.filename}: {error.strerror}" if error.filename else str(error)))
+        fix = "Make room on this machine; `orch clean` removes old runs." * (
+            error.errno in (errno.ENOSPC, errno.EDQUOT)
+        )
+        _fail(OrchError(f"{error.filename}: {error.strerror}" if error.filename else str(error), fix))
 
 
 def _fail(error: OrchError) -> None:

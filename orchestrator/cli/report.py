@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orchestrator import files
 from orchestrator.cli import console, options
 from orchestrator.errors import InputError
 
@@ -54,7 +55,8 @@ def command(
         return
     path = Path(out or ".").expanduser()
     path = path / f"orch-{name}.html" if path.is_dir() else path
-    path.write_bytes(html)
+    with files.chosen_by("--out"):
+        path.write_bytes(html)
     if as_json:
         console.show_json({"id": name, "path": str(path.absolute())})
     else:

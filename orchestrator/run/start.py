@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from orchestrator import files
 from orchestrator.discovery.survey import report_warnings, survey
 from orchestrator.errors import InputError, NotReady
 from orchestrator.events import Reporter
@@ -123,6 +124,7 @@ def _check(job: Job) -> None:
         from orchestrator.jobs import sync
 
         sync.check(job)
+    files.check_home()
 
 
 def _remembering(access: Access, typed: dict[str, str]) -> Access:

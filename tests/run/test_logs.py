@@ -80,6 +80,15 @@ def test_a_terminal_gets_colour_and_bars_in_place(local):
     assert "\x1b[3" not in local.spawn("logs", pty=True, env={"NO_COLOR": "1"}).read()
 
 
+def test_a_place_that_cannot_be_written_is_bad_input(local):
+    inventory, nowhere = local.inventory(job={"command": "touch started"}), local.write("file", "") / "below"
+    assert "ORCH_HOME: cannot write" in local.orch("up", inventory, env={"ORCH_HOME": str(nowhere)}).expect(2).stderr
+    assert not (local.cwd / "started").exists()
+    local.orch("up", inventory).expect()
+    for command in (["logs"], ["report"], ["fetch", "started"]):
+        assert "--out" in local.orch(*command, "--out", nowhere).expect(2).stderr
+
+
 def test_logs_outlive_their_nodes(make_cluster):
     cluster = make_cluster(2)
     up = cluster.spawn("up", cluster.inventory(job={"command": "echo kept; sleep 600"})).wait_for_output("kept", 2)
