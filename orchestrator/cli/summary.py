@@ -41,8 +41,7 @@ def node_lines(status: Status, stream: TextIO) -> list[str]:
 
 
 def verdict_lines(verdict: Verdict, stream: TextIO) -> list[str]:
-    place = verdict.node if verdict.rank is None else f"{verdict.node}, rank {verdict.rank}"
-    place += " (and every other node)" if verdict.everywhere else ""
+    place = verdict.place + (" (and every other node)" if verdict.everywhere else "")
     lines = [f"{console.paint(place, 'bold red', stream)}: {console.paint(verdict.cause, 'bold', stream)}"]
     lines += [f"  {console.paint('|', 'dim', stream)} {printable(line)}" for line in verdict.evidence]
     if verdict.victims:

@@ -37,6 +37,13 @@ class Verdict:
     kind: str
     victims: list[str] = field(default_factory=list)
     everywhere: bool = False  # every node had the same error, so a retry will not help
+    blameless: bool = False  # nothing singles a node out, so `node` is just the first
+
+    @property
+    def place(self) -> str:
+        if self.blameless:
+            return "the cluster"
+        return self.node if self.rank is None else f"{self.node}, rank {self.rank}"
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -107,7 +107,7 @@ def _hang(suspects: list[Suspect], earlier: list[tuple[Suspect, Case]]) -> Verdi
     stood_out = bool(groups and groups[0].odd)
     victims = [each.story.name for each in suspects if each.story.name != node and stood_out]
     fix = BY_KIND["hang"].fix if stood_out else _HANG_WITHOUT_CULPRIT
-    return Verdict(node, rank, cause, evidence, fix, "hang", victims)
+    return Verdict(node, rank, cause, evidence, fix, "hang", victims, blameless=not stood_out and len(suspects) > 1)
 
 
 _HANG_WITHOUT_CULPRIT = (

@@ -81,9 +81,7 @@ def _figures(now: Status, plan: Plan | None, points: Sequence[Progress]) -> Iter
 
 
 def _culprit(verdict: Verdict) -> str:
-    if verdict.everywhere:
-        return "every node"
-    return verdict.node if verdict.rank is None else f"{verdict.node}, rank {verdict.rank}"
+    return "every node" if verdict.everywhere else verdict.place
 
 
 def _verdict(verdict: Verdict) -> Callout:
@@ -116,7 +114,9 @@ def _spans(attempt: Attempt, verdict: Verdict | None, at_the_latest: float) -> l
         state = report["state"]
         if verdict and verdict.node == name and verdict.kind == "node-lost":
             state = "lost"
-        elif verdict and state in ("failed", "stopped"):  # which of the two a victim is, is a race
+        elif (
+            verdict and not verdict.blameless and state in ("failed", "stopped")
+        ):  # which of the two a victim is, is a race
             state = "stopped" if name in verdict.victims else "failed" if name == verdict.node else state
         end = states.moment(report, "ended") or at_the_latest
         spans.append(charts.Span(name, start, end, state, f"attempt {attempt.number}"))

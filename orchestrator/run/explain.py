@@ -99,8 +99,10 @@ def _lost(attempt: Attempt, reports: dict[str, State], lost: list[str]) -> Verdi
     name, state = lost[0], reports[lost[0]]
     witnesses = [other for other, report in reports.items() if name in report.get("silent_at_stop", ())]
     evidence = [f"{fold(witnesses)} stopped hearing its heartbeat"] if witnesses else []
-    if (states.first_cause(reports) or {}).get("kind") == "lost" and (limit := attempt.run.cluster.job.peer_timeout):
+    stopped_by = [(report.get("cause") or {}).get("kind") for report in reports.values() if not report.get("lost")]
+    if "lost" in stopped_by and (limit := attempt.run.cluster.job.peer_timeout):
         evidence.append(f"no node within reach wrote output for {duration(limit)} (peer_timeout)")
+    blameless = False
     if state.get("lost"):
         cause = "its supervisor is gone: it was killed, or the node rebooted"
         evidence.insert(0, f"{name} answers SSH, but its supervisor has ended without recording an exit")
@@ -111,13 +113,14 @@ def _lost(attempt: Attempt, reports: dict[str, State], lost: list[str]) -> Verdi
         fix = f"Check its power and links. `orch down {attempt.run.id}` cleans it once it is back."
     elif lost[1:] and len(lost) == len(reports):
         cause = f"the network between {fold(lost)} failed; both sides ran on, so neither can be blamed"
-        fix = "Check the link between them with `orch doctor`."
+        fix, blameless = "Check the link between them with `orch doctor`.", True
     else:
         cause = "it was cut off from the other nodes, though it kept running"
         fix = "Check its link on the job's network with `orch doctor`."
-    if lost[1:] and len(lost) < len(reports):
-        cause += f" (and so was {fold(lost[1:])})"
-    return Verdict(name, None, cause, evidence, fix, LOST, [other for other in reports if other not in lost])
+    if lost[1:] and not blameless:
+        cause += f" ({fold(lost[1:])} too)"
+    victims = [other for other in reports if other not in lost]
+    return Verdict(name, None, cause, evidence, fix, LOST, victims, blameless=blameless)
 
 
 def _stories(attempt: Attempt, reports: dict[str, State], lost: list[str]) -> Iterator[Story]:

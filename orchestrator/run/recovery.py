@@ -37,7 +37,7 @@ def recover(controller: Controller, mirror: Mirror) -> launch.Prepared | None:
         mirror.close()
         return None
     attempt.write("restarting", {})
-    reporter.note(f"Attempt {attempt.number} failed" + (f" on {verdict.node}: {verdict.cause}" if verdict else "."))
+    reporter.note(f"Attempt {attempt.number} failed" + (f" on {verdict.place}: {verdict.cause}" if verdict else "."))
     safe = _outwait_unknown_nodes(controller, mirror)
     mirror.close(linger=2.0)
     controller.connector.close()
@@ -69,7 +69,8 @@ def suspects(attempt: Attempt, since: int) -> set[str]:
     if not verdict or not verdict.node or verdict.everywhere:
         return set()
     before = explain.verdict(Attempt(attempt.run, attempt.number - 1)) if attempt.number > since else None
-    return {verdict.node} if verdict.kind == explain.LOST or (before and before.node == verdict.node) else set()
+    twice = before and before.node == verdict.node and not (before.blameless or verdict.blameless)
+    return {verdict.node} if verdict.kind == explain.LOST or twice else set()
 
 
 def still_in_doubt(run: Run, doubts: Sequence[NodeError]) -> str:

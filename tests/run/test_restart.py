@@ -57,6 +57,15 @@ def test_a_node_that_keeps_failing_is_replaced_and_logs_keep_every_attempt(make_
     assert cluster.orch("why", "--json", "--attempt", "2").json()["node"] == "gpu01"
 
 
+def test_a_hang_without_an_odd_rank_costs_no_node_its_place(make_cluster):
+    cluster = make_cluster(3)
+    job = {"command": 'echo "rank $NODE_RANK"; [ $ORCH_ATTEMPT = 3 ] || sleep 600', "restarts": 2, "hang_timeout": 2}
+    said = cluster.orch("up", cluster.inventory(job=job, nodes=WITH_SPARE)).expect().stderr
+    assert "failed on the cluster: the job hung" in said
+    assert {line["node"] for line in cluster.orch("logs", "--json").json_lines()} == {"gpu01", "gpu02"}
+    assert cluster.orch("why", "--json", "--attempt", "2").json()["blameless"]
+
+
 def test_the_same_error_everywhere_is_not_retried_for_ever(local):
     job = {"command": "python3 -c 'import no_such_module'", "restarts": 50}
     assert "Not restarting" in local.orch("up", local.inventory(job=job)).expect(1).stderr

@@ -172,6 +172,13 @@ def test_a_partition_that_heals_stops_nothing(make_cluster):
     up.wait().expect()
 
 
+def test_the_verdict_claims_no_time_out_when_every_supervisor_is_killed(local):
+    local.orch("up", local.inventory(job={"command": "sleep 1; kill -9 $PPID"})).expect(1)
+    verdict = local.orch("why", "--json").json()
+    assert "supervisor is gone" in verdict["cause"] and "node2" in verdict["cause"]
+    assert not any("peer_timeout" in line for line in verdict["evidence"])
+
+
 def test_a_killed_supervisor_is_named_and_its_orphans_are_found(make_cluster):
     cluster = make_cluster(2)
     up = start(cluster, peer_timeout=2, command="setsid sleep 601 & env -i sleep 602 & " + IDLE)
