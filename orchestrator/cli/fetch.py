@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator import files
 from orchestrator.cli import console, options
 from orchestrator.errors import InputError, NodeError, NotReady, OrchError
 from orchestrator.text import count, printable, size
@@ -58,8 +57,7 @@ def command(
             raise NotReady("no node can be reached", problems=errors.values())
         was_there = _DEFAULT_FOLDER.exists()
         try:
-            with files.chosen_by("--out"):
-                outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter)
+            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter)
         finally:
             if not out and not was_there and _DEFAULT_FOLDER.is_dir():
                 (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")  # or `sync: [.]` would send it all back

@@ -36,7 +36,7 @@ _HANDLED = re.compile(r"[Ww]arning|WARNING|\b(?i:retrying|skipping|falling back|
 _ERROR = re.compile(r"(?i)\b(?:error|fatal|panic(?:ked)?|failed|cannot|denied|not found|no such file)\b|what\(\):")
 _AFTERMATH = re.compile(r"\s|$|frame #|wandb:|[-=*]{5}|\[?[EWI]\d{4} |.*NCCL (?:INFO|WARN)")
 _FINISHED = re.compile(r"(?i)train_runtime|training (?:is )?(?:completed?|finished|done)")
-_BATCH, _LONGEST, _MOST = 512, 4000, 256
+_BATCH, _LONGEST, _MOST, _RECENT = 512, 4000, 256, 128
 # A process that printed an error and then this much more has lived through it.
 _OUTLIVED_AFTER, _STEP_COUNTS_AS = 60, 30
 
@@ -77,6 +77,7 @@ class Clues:
         self.nan: Clue | None = None
         self.world: Claim | None = None
         self.tail: deque[str] = deque(maxlen=3)
+        self._recent: deque[str] = deque(maxlen=_RECENT)  # frozen once a launcher tells of a death
         self._tracebacks: dict[int | None, _Traceback] = {}
         self._watched: deque[Clue] = deque(maxlen=_MOST)
         self._life = 0
@@ -94,8 +95,18 @@ class Clues:
             for piece in text.rstrip("\r\n").split("\r"):
                 if self._alert or _KEYWORD.search(piece.lower()):
                     self._read(time, printable(piece[:_LONGEST]))
+            if not (self.launcher.deaths or self.launcher.closed_any):
+                self._recent.append(text[-_LONGEST:])
         ending = (printable(text[-_LONGEST:].rstrip().rpartition("\r")[2]) for _, text in batch[-10:])
         self.tail.extend(filter(None, ending))
+
+    def last_words(self, rank: int | None) -> list[str]:
+        """The last line before the launcher's report that this rank may have printed, as `sys.exit("why")` does."""
+        for whole in reversed(self._recent):
+            told, text = self._split(printable(whole.rstrip().rpartition("\r")[2]))
+            if told in (None, rank) and not _AFTERMATH.match(text):
+                return [text]
+        return []
 
     @property
     def _alert(self) -> bool:

@@ -191,6 +191,27 @@ SIGNATURES = (
         "Install it on this node, or activate the right environment with `setup`.",
     ),
     Signature(
+        "no-launcher",
+        "cause",
+        r"^KeyError: '(?:LOCAL_RANK|RANK|WORLD_SIZE)'|environment variable (?:RANK|WORLD_SIZE) expected, but not set",
+        "the script needs a rank, and no launcher gave it one",
+        "Start it with `torchrun`, in place of `python`.",
+    ),
+    Signature(
+        "bad-arguments",
+        "cause",
+        r"^\S+(?: \w+)?: error: (?:unrecognized arguments|the following arguments are required|argument \S+): ",
+        "{line}",
+        "Correct the command; `orch plan` shows it as it runs.",
+    ),
+    Signature(
+        "collective-mismatch",
+        "symptom",
+        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks",
+        "the ranks disagree about a collective's size or kind",
+        "Look for shapes or calls that differ by rank. `--set env.TORCH_DISTRIBUTED_DEBUG=DETAIL` shows each rank's.",
+    ),
+    Signature(
         "rdma-retry-exceeded",
         "symptom",
         r"IBV_WC_RETRY_EXC_ERR|Got completion .*with (?:error |status=)12\b|[Tt]ransport retry count(?:er)? exceeded",
@@ -276,7 +297,7 @@ SIGNATURES = (
         "left-early",
         "finding",
         "",
-        "finished with exit code 0 while the other nodes still needed it",
+        "finished with exit code 0 while the others still needed it",
         "Give every rank the same number of steps, and check that the script does not hide a failure's exit code.",
     ),
     Signature(

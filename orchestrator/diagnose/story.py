@@ -25,6 +25,7 @@ class Story:
     stopped_at: float | None = None
     stacks: Sequence[Mapping[str, Any]] | None = None
     address: str | None = None  # as its peers' errors would name it
+    nproc: int | None = None
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,8 @@ class Suspect:
         if self.clues.nan and not self.clues.first_error:
             return Case(Weight.UNEXPLAINED, "nan-loss", "", [self.clues.nan.line, *said], death.time, rank)
         error = [self.clues.first_error.line] if self.clues.first_error else []
+        if said and not error:
+            error = self.clues.last_words(rank)
         evidence = error + said or list(self.clues.tail) or ["it printed nothing"]
         kind = "command-not-found" if death.code == 127 else "unknown"
         return Case(Weight.UNEXPLAINED, kind, f"exited with code {death.code}", evidence, death.time, rank)

@@ -54,6 +54,8 @@ def _absent_peer(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple
         return witness, case
     if case.kind == "collective-timeout" and (absent := _absent_rank(witness, case, suspects)):
         return absent
+    if case.kind == "peer-lost" and (gone := _finished_rank(witness, case, suspects)):
+        return gone
     quiet = [each for each in suspects if all(one.weight < Weight.CONNECTION for one in each.cases)]
     finished = [each for each in quiet if each.story.state == "succeeded"]
     named = [each for each in quiet if each.story.address and _names(case.detail, each.story.address)]
@@ -82,6 +84,26 @@ def _absent_rank(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple
     peer, rank = silent[0]
     evidence = [f"{witness.story.name}: {case.detail}", f"rank {rank} alone did not time out: it probably never joined"]
     return peer, Case(Weight.HINT, case.kind, "", evidence, rank=rank)
+
+
+def _finished_rank(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple[Suspect, Case] | None:
+    """On just one node, torchrun neither saw some worker fail nor had to stop it, so that one had exited with 0."""
+    found = []
+    for each in suspects:
+        launcher, first, nproc = each.clues.launcher, each.story.first_rank, each.story.nproc
+        reported = any(death.rank is not None for death in each.deaths)
+        if each.story.state == "failed" and reported and first is not None and nproc:
+            heard = {death.rank for death in launcher.deaths.values()} | {clue.rank for clue in each.clues.found}
+            missing = set(range(first, first + nproc)) - heard
+            if len(missing) > len(launcher.closed - launcher.deaths.keys()):
+                found.append((each, missing))
+    if len(found) != 1:
+        return None
+    peer, missing = found[0]
+    rank = min(missing) if len(missing) == 1 else None
+    who = "one of its ranks" if rank is None else f"rank {rank}"
+    proof = f"torchrun on {peer.story.name} saw no failure of {who}, and did not stop it: it had probably finished"
+    return peer, Case(Weight.HINT, "left-early", "", [f"{witness.story.name}: {case.detail}", proof], rank=rank)
 
 
 def _names(line: str, address: str) -> bool:

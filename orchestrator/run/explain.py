@@ -141,6 +141,7 @@ def _stories(attempt: Attempt, reports: dict[str, State], lost: list[str]) -> It
             stopped_at=states.moment(state, "stopped_at") if kind != "failed" else None,
             stacks=(attempt.read(f"nodes/{name}/stacks") or {"dumps": []})["dumps"] if hung else None,
             address=planned[name].address if planned else None,
+            nproc=planned[name].nproc if planned else None,
         )
         first_rank += planned[name].nproc if planned else 0
 

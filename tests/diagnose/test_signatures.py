@@ -42,6 +42,20 @@ WORDING = {
         "RuntimeError: HIP error: invalid device function",
         "RuntimeError: CUDA error: no kernel image is available for execution on the device",
     ],
+    "no-launcher": [
+        "KeyError: 'LOCAL_RANK'",
+        "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK expected, "
+        "but not set",
+    ],
+    "bad-arguments": [
+        "train.py: error: unrecognized arguments: --local-rank=0",
+        "train.py: error: the following arguments are required: --model",
+        "swift sft: error: argument --lr: invalid float value: 'x'",
+    ],
+    "collective-mismatch": [
+        "  what():  [enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 200 vs 4",
+        "RuntimeError: Detected mismatch between collectives on ranks. Rank 1 is running collective:",
+    ],
     "gpu-hardware": ["RuntimeError: CUDA error: uncorrectable ECC error encountered"],
     "gpu-memory-fault": [
         "Memory access fault by GPU node-4 (Agent handle: 0x55d0c0) on address 0x7f10a000. Reason: Page not present.",

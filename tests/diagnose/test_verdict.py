@@ -52,6 +52,14 @@ CASES = {
         ("gpu2", 5, "python-exception"),
     ),
     "a kill shows only after the TERM": ([VICTIM, QUIET, node("stopped", died(-9, 1), at=102)], ("gpu2", 5, "killed")),
+    "one rank of a node exits with 0 too soon": (
+        [{**VICTIM, "nproc": 1}, node("failed", raised(CLOSED, 2) + died(1), nproc=2)],
+        ("gpu1", 3, "left-early"),
+    ),
+    "a rank that torchrun had to stop did not leave early": (
+        [{**VICTIM, "nproc": 1}, node("failed", raised(CLOSED, 2) + CLOSING + died(1), nproc=2)],
+        ("gpu0", 0, "peer-lost"),
+    ),
     "a kill shows only as 137": ([VICTIM, QUIET, node("stopped", exit_code=137)], ("gpu2", None, "killed")),
     "orch's own KILL is no cause": (
         [node("failed", exit_code=3), node("stopped", exit_code=137, ended=136)],
@@ -257,3 +265,9 @@ def test_any_mixture_of_lines_gives_a_failed_run_one_verdict():
         codes = chance.choices([1, 3, -9, 137, 143, -6], k=3)
         verdict = why(*(node(state, log, exit_code=code) for state, log, code in zip(states, logs, codes, strict=True)))
         assert verdict.cause and verdict.evidence and verdict.fix
+
+
+def test_an_exit_with_a_message_shows_the_message_and_not_torchruns_banner():
+    lines = [*STEPS, "the config is gone", *raised(CLOSED, 0), *CLOSING, *died(1, 1), "=" * 60, "train.py FAILED"]
+    verdict = why(node("failed", lines))
+    assert (verdict.rank, verdict.kind, verdict.evidence[0]) == (1, "unknown", "the config is gone")

@@ -85,8 +85,8 @@ def test_a_place_that_cannot_be_written_is_bad_input(local):
     assert "ORCH_HOME: cannot write" in local.orch("up", inventory, env={"ORCH_HOME": str(nowhere)}).expect(2).stderr
     assert not (local.cwd / "started").exists()
     local.orch("up", inventory).expect()
-    for command in (["logs"], ["report"], ["fetch", "started"]):
-        assert "--out" in local.orch(*command, "--out", nowhere).expect(2).stderr
+    for command in ("logs", "report"):
+        assert "--out" in local.orch(command, "--out", nowhere).expect(2).stderr
 
 
 def test_logs_outlive_their_nodes(make_cluster):

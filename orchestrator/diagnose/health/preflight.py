@@ -1,13 +1,13 @@
 """The checks before every start. They read only the facts that planning gathered, and repeat no warning of the plan.
 
-None of them refuses: each fault here spares some jobs, and orch cannot know what a command does.
+No fault of a node refuses: each spares some jobs, and orch cannot know what a command does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from orchestrator.diagnose.health import basics, drift
+from orchestrator.diagnose.health import basics, drift, torchrun
 from orchestrator.diagnose.health.model import SKIPPED, WARN, Answer, Answers, Said, folded
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
@@ -21,6 +21,8 @@ _NOTE = SKIPPED  # said, but not as a warning
 
 
 def preflight(facts: dict[str, Facts], plan: Plan, job: Job, reporter: Reporter) -> None:
+    if plan.nodes[0].env.get("PET_NNODES") == str(len(plan.nodes)):  # or the user has a scheme of their own
+        torchrun.check(job, len(plan.nodes), reporter)
     warned = {name for warning in plan.warnings if warning.topic == "rdma-closed" for name in warning.nodes}
     answers = [
         (node.name, answer)

@@ -1,0 +1,68 @@
+"""Flags of torchrun, typed for another cluster or for one machine, that override the plan and would hang the job."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile
+
+from orchestrator.errors import InputError
+from orchestrator.events import Reporter
+from orchestrator.inventory.model import Job
+from orchestrator.text import count
+
+_SWITCHES = ("--standalone", "--module", "-m", "--no-python", "--run-path", "--virtual-local-rank")
+_LOOPBACK = re.compile(r"(?:localhost|127\.[\d.]+)(?::.*)?")
+_FIX = "Take it out: orch gives torchrun each node's own values."
+
+
+def check(job: Job, nnodes: int, reporter: Reporter) -> None:
+    """Refuses only a lone `torchrun --standalone`, which waits for the other nodes on each node's own loopback."""
+    commands = [] if job.template else _simple_commands(job.command or ())
+    for flags in filter(None, map(_flags, commands)):
+        if "--standalone" in flags and "--nnodes" not in flags and nnodes > 1:
+            message = f"with `torchrun --standalone`, each of the {nnodes} nodes would wait for the others on localhost"
+            fix = "Take --standalone out. For separate jobs on each node, add --nnodes=1."
+            if len(commands) == 1 and "NNODES" not in f"{job.setup} {job.command}":
+                raise InputError(message, fix)
+            reporter.warn(message, fix)
+        for doubt in _doubts(flags, nnodes):
+            reporter.warn(f"the command has torchrun {doubt}", _FIX)
+
+
+def _doubts(flags: dict[str, str], nnodes: int) -> Iterator[str]:
+    told = flags.get("--nnodes", "")
+    if told.isdecimal() and told.lstrip("0") != str(nnodes):
+        yield f"--nnodes {told}, but the job has {count(nnodes, 'node')}"
+    elif nnodes > 1 and "--standalone" not in flags:
+        static = flags.get("--rdzv-backend", "static") == "static"
+        if static and flags.get("--node-rank", "").isdecimal():
+            yield f"--node-rank {flags['--node-rank']}, so every node would take that rank"
+        place = "--rdzv-endpoint" if "--rdzv-endpoint" in flags else "--master-addr"
+        if _LOOPBACK.fullmatch(flags.get(place, "")):
+            yield f"{place} {flags[place]}, so each node would look for rank 0 on itself"
+
+
+def _simple_commands(command: str | Sequence[str]) -> list[list[str]]:
+    if not isinstance(command, str):
+        return [list(command)]
+    try:
+        parts = [shlex.split(part, comments=True) for part in re.split(r"[;&|\n]", command.replace("\\\n", " "))]
+    except ValueError:  # a separator inside quotes
+        return []
+    return [words for words in parts if words]
+
+
+def _flags(words: list[str]) -> dict[str, str]:
+    """torchrun's own, which end at the script."""
+    rest = dropwhile(re.compile(r"exec$|\w+=").match, words)
+    flags: dict[str, str] = {}
+    if next(rest, "").rpartition("/")[2] == "torchrun":
+        for word in rest:
+            if not word.startswith("-"):
+                break
+            name, given, value = word.partition("=")
+            name = name.replace("_", "-")
+            flags[name] = value if given or name in _SWITCHES else next(rest, "")
+    return flags
