@@ -14,6 +14,7 @@ from orchestrator.run.states import State
 from orchestrator.text import duration
 
 _BLIP = 1.5
+_SECOND_WITNESS = 2.0  # a beat, and some
 _LONG_SILENCE = 120.0
 _EARLY_EXIT = 10.0
 _SLOW_TO_JOIN = 180.0
@@ -26,6 +27,7 @@ class Notices:
         self._id = mirror.attempt.run.id
         self._said: dict[str, set[str]] = {}
         self._silence_began, self._silence_limit = 0.0, 0.0
+        self._first_missed: float | None = None
 
     def review(self) -> None:
         reports = self._mirror.states()
@@ -62,11 +64,21 @@ class Notices:
 
     def _of_gang(self, reports: dict[str, State]) -> None:
         silent = [name for name in states.most_missed(reports) if not reports[name].get("lost")]
+        if self._may_be_hasty(reports, silent):
+            return
         if silent or not any(state.get("silent") for state in reports.values()):
             said = self._said.get("silent", ())
             still = [name for name in said if any(name in state.get("silent", ()) for state in reports.values())]
             if fresh := self._new("silent", dict.fromkeys(silent + still), back="heard again"):
                 self._reporter.warn(f"{fold(fresh)}: silent; the other nodes do not hear it", self._rule())
+
+    def _may_be_hasty(self, reports: dict[str, State], silent: list[str]) -> bool:
+        """A node that is cut off misses rank 0, and may say so a beat before the others say that they miss it."""
+        self._first_missed = (self._first_missed or time.monotonic()) if silent else None
+        if not self._first_missed or len(reports) <= 2:
+            return False
+        witnesses = sum(silent[0] in state.get("silent", ()) for state in reports.values())
+        return witnesses < 2 and time.monotonic() - self._first_missed < _SECOND_WITNESS
 
     def _rule(self) -> str:
         if self._job.peer_timeout is None:
