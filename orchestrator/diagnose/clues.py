@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import dropwhile, islice
 
 from orchestrator.diagnose import signatures
 from orchestrator.diagnose.launchers import Launcher
@@ -24,6 +24,7 @@ _PREFIX = re.compile(
     r"(?:\(\w+ pid=\d+[^)]*\) )?"  # Ray and vLLM
     r"(?:\[default(?P<local>\d{1,5})\]:)?"  # torchrun --tee
     r"(?:\[rank(?P<rank>\d{1,7})\]: ?)*"
+    r"(?:(?:  )+[|+] )?"  # inside an ExceptionGroup
 )
 _NAMED_RANK = re.compile(r"\bRank (\d{1,7})[\]:]")
 _FRAME = re.compile(r'\s+File "(.+)", line \d+')
@@ -33,7 +34,11 @@ _ANY_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?:: |:?$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _HARMLESS_NEXT = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---|Error in atexit")
 _HANDLED = re.compile(r"[Ww]arning|WARNING|\b(?i:retrying|skipping|falling back|ignoring|ignored|continuing)\b")
-_ERROR = re.compile(r"(?i)\b(?:error|fatal|panic(?:ked)?|failed|cannot|denied|not found|no such file)\b|what\(\):")
+_ERROR = re.compile(
+    r"(?i)\b(?:error|fatal|panic(?:ked)?|failed|cannot|denied|not found|no such file)\b|what\(\):"
+    r"|terminate called without"
+)
+_UNPARSED = ("SyntaxError", "IndentationError", "TabError")
 _AFTERMATH = re.compile(r"\s|$|frame #|wandb:|[-=*]{5}|\[?[EWI]\d{4} |.*NCCL (?:INFO|WARN)")
 _FINISHED = re.compile(r"(?i)train_runtime|training (?:is )?(?:completed?|finished|done)")
 _BATCH, _LONGEST, _MOST, _RECENT = 512, 4000, 256, 128
@@ -162,6 +167,9 @@ class Clues:
 
     def _raised(self, time: float | None, rank: int | None, text: str, trace: _Traceback) -> None:
         frames = trace.own if trace.own is trace.last else trace.own + trace.last
+        if not frames and text.startswith(_UNPARSED):  # in the main script, it has a place but no traceback
+            before = [self._split(printable(line))[1] for line in list(self._recent)[-3:]]
+            frames = list(dropwhile(lambda line: not _FRAME.match(line), before))[:2]
         clue = Clue(signatures.match(text), text, time, rank, frames, raised=True, doubtful=trace.harmless)
         if clue.role == "echo" or "CalledProcessError" in text:
             if clue.role != "echo":

@@ -205,6 +205,13 @@ SIGNATURES = (
         "Correct the command; `orch plan` shows it as it runs.",
     ),
     Signature(
+        "needs-input",
+        "cause",
+        r"^EOFError: EOF when reading a line",
+        "the job asked a question, and has no terminal to answer it",
+        "Give the answer as a flag, or a login as a variable in `secrets` (HF_TOKEN, WANDB_API_KEY).",
+    ),
+    Signature(
         "collective-mismatch",
         "symptom",
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks",
@@ -269,6 +276,13 @@ SIGNATURES = (
         "",
         "crashed with {line}",
         "Run again with `--set env.PYTHONFAULTHANDLER=1` to see the Python line, and read `dmesg -T` on the node.",
+    ),
+    Signature(
+        "broken-pipe",
+        "finding",
+        "",
+        "a program wrote to a pipe whose reader had ended (SIGPIPE)",
+        "The command runs with pipefail, so `| head` or `| grep -q` can fail it. Start it with `set +o pipefail;`.",
     ),
     Signature(
         "terminated",

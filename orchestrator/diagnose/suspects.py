@@ -13,8 +13,9 @@ from orchestrator.diagnose.launchers import SIGNALS, Death, as_signal
 from orchestrator.diagnose.signatures import BY_KIND, SIGNATURES
 from orchestrator.diagnose.story import Story
 
-_KILL, _ABORT = -9, -6
+_KILL, _ABORT, _PIPE = -9, -6, -13
 _ASKED_TO_STOP = (-1, -2, -15)
+_KIND_OF_SIGNAL = {_KILL: "killed", _PIPE: "broken-pipe", **dict.fromkeys(_ASKED_TO_STOP, "terminated")}
 # Raised by a peer's death as readily as by a server that is down.
 _CONNECTION = re.compile(r"Connection(?:Reset|Refused|Aborted)?Error|BrokenPipeError|^EOFError|Connection reset by")
 _PAUSE = 600.0
@@ -145,7 +146,7 @@ class Suspect:
         if rank is None:
             rank = next((each.rank for each in self.deaths if each.code == death.code and each.rank is not None), None)
         if death.code < 0:
-            kind = "killed" if death.code == _KILL else "terminated" if death.code in _ASKED_TO_STOP else "crashed"
+            kind = _KIND_OF_SIGNAL.get(death.code, "crashed")
             error = [self.clues.first_error.line] if self.clues.first_error and kind == "crashed" else []
             evidence = error + (said or [f"the command ended with {name} (exit code {128 - death.code})"])
             return Case(

@@ -92,7 +92,7 @@ def _finished_rank(witness: Suspect, case: Case, suspects: list[Suspect]) -> tup
     for each in suspects:
         launcher, first, nproc = each.clues.launcher, each.story.first_rank, each.story.nproc
         reported = any(death.rank is not None for death in each.deaths)
-        if each.story.state == "failed" and reported and first is not None and nproc:
+        if reported and first is not None and nproc:
             heard = {death.rank for death in launcher.deaths.values()} | {clue.rank for clue in each.clues.found}
             missing = set(range(first, first + nproc)) - heard
             if len(missing) > len(launcher.closed - launcher.deaths.keys()):
@@ -170,6 +170,9 @@ def _verdict(culprit: Suspect, case: Case, suspects: list[Suspect]) -> Verdict:
     evidence = [_shortened(line, _LONGEST_LINE) for line in case.evidence] or ["it printed nothing"]
     cause, fix = _shortened(case.cause, _LONGEST_CAUSE), BY_KIND[case.kind].fix
     everywhere = everywhere and case.weight < Weight.HINT  # what the network did may pass
+    if others and case.weight == Weight.VICTIM:  # it is a witness, and no more
+        evidence.insert(0, f"seen first on {culprit.story.name}:")
+        return Verdict(culprit.story.name, case.rank, cause, evidence, fix, case.kind, blameless=True)
     return Verdict(culprit.story.name, case.rank, cause, evidence, fix, case.kind, victims, everywhere)
 
 

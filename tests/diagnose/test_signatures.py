@@ -47,6 +47,7 @@ WORDING = {
         "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK expected, "
         "but not set",
     ],
+    "needs-input": ["EOFError: EOF when reading a line"],
     "bad-arguments": [
         "train.py: error: unrecognized arguments: --local-rank=0",
         "train.py: error: the following arguments are required: --model",

@@ -2,6 +2,7 @@ import json
 import random
 import socket
 import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -53,13 +54,14 @@ CASES = {
     ),
     "a kill shows only after the TERM": ([VICTIM, QUIET, node("stopped", died(-9, 1), at=102)], ("gpu2", 5, "killed")),
     "one rank of a node exits with 0 too soon": (
-        [{**VICTIM, "nproc": 1}, node("failed", raised(CLOSED, 2) + died(1), nproc=2)],
+        [{**VICTIM, "nproc": 1}, node("stopped", raised(CLOSED, 2) + died(1), nproc=2)],
         ("gpu1", 3, "left-early"),
     ),
     "a rank that torchrun had to stop did not leave early": (
         [{**VICTIM, "nproc": 1}, node("failed", raised(CLOSED, 2) + CLOSING + died(1), nproc=2)],
         ("gpu0", 0, "peer-lost"),
     ),
+    "a pipeline's reader ends first": ([QUIET, node("failed", exit_code=141)], ("gpu1", None, "broken-pipe")),
     "a kill shows only as 137": ([VICTIM, QUIET, node("stopped", exit_code=137)], ("gpu2", None, "killed")),
     "orch's own KILL is no cause": (
         [node("failed", exit_code=3), node("stopped", exit_code=137, ended=136)],
@@ -271,3 +273,28 @@ def test_an_exit_with_a_message_shows_the_message_and_not_torchruns_banner():
     lines = [*STEPS, "the config is gone", *raised(CLOSED, 0), *CLOSING, *died(1, 1), "=" * 60, "train.py FAILED"]
     verdict = why(node("failed", lines))
     assert (verdict.rank, verdict.kind, verdict.evidence[0]) == (1, "unknown", "the config is gone")
+
+
+def test_where_all_only_lost_a_peer_nobody_is_blamed():
+    verdict = why(VICTIM, node("failed", raised(CLOSED, 2) + died(1)))
+    assert (verdict.kind, verdict.blameless, verdict.victims) == ("peer-lost", True, [])
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("pass\ndef broken(:\n", "SyntaxError"),
+        ("pass\n  indented = 1\n", "IndentationError"),
+        pytest.param(
+            "def load():\n    raise ValueError('bad shard')\ntry:\n    load()\nexcept ValueError as error:\n"
+            "    found = error\nraise ExceptionGroup('loaders', [found])\n",
+            "ValueError: bad shard",
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="no ExceptionGroup"),
+        ),
+    ],
+)
+def test_errors_that_python_prints_in_another_shape_have_their_line(tmp_path, source, cause):
+    (tmp_path / "train.py").write_text(source)
+    printed = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True).stderr
+    verdict = why(node("failed", printed.splitlines()))
+    assert verdict.cause.startswith(cause) and 'train.py", line 2' in verdict.evidence[0]
