@@ -80,10 +80,19 @@ class Command(TyperCommand):
     """Keeps the words after `--` apart from the other arguments; `options.trailing_words` returns them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args and self.context_settings.get("obj") == "trailing":
+        if self.context_settings.get("obj") != "trailing":
+            return super().parse_args(ctx, args)
+        if "--" in args:
             cut = args.index("--")
-            args, ctx.meta["trailing"] = args[:cut], args[cut + 1 :]
-        return super().parse_args(ctx, args)
+            ctx.meta["trailing"] = args[cut + 1 :]
+            return super().parse_args(ctx, args[:cut])
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # where Typer keeps its usage errors differs by version
+            misplaced = str(error).startswith(("Got unexpected extra", "No such option"))
+            if misplaced and hasattr(error, "message") and not getattr(error, "possibilities", None):
+                error.message = f"{error.message}. A command for the nodes, and its flags, go after --"
+            raise
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), *(["[-- COMMAND...]"] if self.context_settings.get("obj") else ())]

@@ -23,6 +23,8 @@ def find(reference: str | None, source: str | None, contact: Contact, *, to_stop
     matching = _matching(runs, reference)
     if not matching and reference:
         hint = suggestion(reference, [word for run in runs for word in (run.id, run.name)])
+        if os.path.isfile(reference):
+            hint = f"An inventory goes after -i here: -i {reference}"
         raise InputError(
             f'no run is called "{reference}"', hint or "`orch runs` lists them; add -i INV to ask the nodes."
         )

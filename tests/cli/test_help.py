@@ -48,6 +48,12 @@ def test_the_manual_names_real_flags_and_pages(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_a_forgotten_separator_or_flag_gets_a_hint(local):
+    assert "go after --" in local.orch("up", "torchrun", "train.py").expect(2).stderr
+    assert "go after --" in local.orch("exec", "uname", "-z").expect(2).stderr
+    assert "goes after -i" in local.orch("down", local.inventory()).expect(2).stderr
+
+
 def test_a_mistyped_command_gets_a_suggestion(local):
     assert 'Did you mean "status"' in local.orch("statsu").expect(2).stderr
 
