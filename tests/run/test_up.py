@@ -192,3 +192,16 @@ def test_armed_nodes_expire_when_the_controller_dies_before_the_start(local):
 def test_up_without_a_command_says_what_to_give(local):
     assert "orch up -- torchrun" in local.orch("up", local.inventory()).expect(2).stderr
     assert "no runs yet" in local.orch("status").expect(2).stderr
+
+
+def test_hosts_with_awkward_logins_and_a_slow_link_run_together(make_cluster):
+    per_host = {
+        "gpu01": {"user": "alice", "shell": "tcsh"},
+        "gpu02": {"user": "bob", "shell": "fish", "read_only_home": True},
+        "gpu03": {"sshd": {"KexAlgorithms": "curve25519-sha256@libssh.org"}},
+    }
+    cluster = make_cluster(4, per_host=per_host)
+    cluster["gpu04"].delay(150)
+    for _ in ("sends the helper", "finds it compiled"):
+        shown = cluster.orch("up", cluster.inventory(), "--", "id -un").expect().stdout
+        assert sorted(shown.splitlines()) == ["gpu01 | alice", "gpu02 | bob", "gpu03 | root", "gpu04 | root"]
