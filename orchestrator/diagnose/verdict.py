@@ -54,11 +54,11 @@ def _absent_peer(witness: Suspect, case: Case, suspects: list[Suspect]) -> tuple
         return witness, case
     if case.kind == "collective-timeout" and (absent := _absent_rank(witness, case, suspects)):
         return absent
-    if case.kind == "peer-lost" and (gone := _finished_rank(witness, case, suspects)):
-        return gone
     quiet = [each for each in suspects if all(one.weight < Weight.CONNECTION for one in each.cases)]
     finished = [each for each in quiet if each.story.state == "succeeded"]
     named = [each for each in quiet if each.story.address and _names(case.detail, each.story.address)]
+    if case.kind == "peer-lost" and not (finished or named) and (gone := _finished_rank(witness, case, suspects)):
+        return gone
     candidates = finished or named or quiet
     if not finished and len(candidates) != 1:
         return witness, case
@@ -91,7 +91,7 @@ def _finished_rank(witness: Suspect, case: Case, suspects: list[Suspect]) -> tup
     found = []
     for each in suspects:
         launcher, first, nproc = each.clues.launcher, each.story.first_rank, each.story.nproc
-        reported = any(death.rank is not None for death in each.deaths)
+        reported = launcher.stamp and any(death.rank is not None for death in each.deaths)
         if reported and first is not None and nproc:
             heard = {death.rank for death in launcher.deaths.values()} | {clue.rank for clue in each.clues.found}
             missing = set(range(first, first + nproc)) - heard
