@@ -92,6 +92,13 @@ class _Delivery:
         return bool(event and event[0])
 
     def update(self, session: Session) -> Written:
+        try:
+            return self._update(session)
+        finally:
+            with suppress(NodeError):
+                self._claims[session.name].call.result()  # the marker is gone before anything starts there
+
+    def _update(self, session: Session) -> Written:
         source, entries = self._source, self._source.entries
         with self._turns:
             found = session.call(
@@ -106,8 +113,6 @@ class _Delivery:
             self._progress.add(total=nbytes)
             with self._turns:
                 self._write(session, send, adjust)
-        with suppress(NodeError):
-            self._claims[session.name].call.result()  # the marker is gone before anything starts there
         paths = tuple(entries[index].path for index in send if entries[index].kind != trees.FOLDER)
         return Written(paths, nbytes, tuple(entries[index].path for index in found["kept"]))
 
