@@ -113,6 +113,13 @@ def _cpu_seconds(pids):
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
+def _percent_of_a_core(groups, seconds):
+    """For each group of pids, over the next `seconds`."""
+    before = [_cpu_seconds(pids) for pids in groups]
+    time.sleep(seconds)
+    return [100 * (_cpu_seconds(pids) - earlier) / seconds for pids, earlier in zip(groups, before, strict=True)]
+
+
 def _resident_megabytes(pids):
     statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return sum(int(re.search(r"VmRSS:\s*(\d+)", status)[1]) for status in statuses) * 1024 / MB
@@ -127,10 +134,8 @@ def supervisor(bench):
     nodes = [[process.pid for process in host.processes() if process.name != "sleep"] for host in cluster]
 
     def take(_):
-        before = [_cpu_seconds(pids) for pids in nodes]
-        time.sleep(bench.sizes.idle / bench.repeat)
-        used = max(_cpu_seconds(pids) - earlier for pids, earlier in zip(nodes, before, strict=True))
-        return max(map(_resident_megabytes, nodes)), 100 * used * bench.repeat / bench.sizes.idle
+        used = max(_percent_of_a_core(nodes, bench.sizes.idle / bench.repeat))
+        return max(map(_resident_megabytes, nodes)), used
 
     taken = bench.rounds(["orch"], take)
     cluster.orch("down").expect()
@@ -202,16 +207,14 @@ def steady(bench):
         job.wait_for_output("ready", count=hosts)
         time.sleep(3)
         hub = [process.pid for process in cluster[0].processes() if process.name == "orch-supervisor"]
-        before = [_cpu_seconds(pids) for pids in ([job.pid], hub)]
-        time.sleep(seconds)
-        used = [_cpu_seconds(pids) - earlier for pids, earlier in zip(([job.pid], hub), before, strict=True)]
+        used = _percent_of_a_core([[job.pid], hub], seconds)
         job.interrupt()
         job.wait()
         return used
 
     taken, added = bench.rounds((bench.sizes.few, bench.sizes.many), take), bench.sizes.many - bench.sizes.few
     for place, who in enumerate(("Following controller", "Rank 0's supervisor")):
-        slopes = [(b[place] - a[place]) * 100 / seconds / added for a, b in zip(*taken.values(), strict=True)]
+        slopes = [(b[place] - a[place]) / added for a, b in zip(*taken.values(), strict=True)]
         yield Figure(f"{who}, CPU per node", "% of a core", {"orch": slopes})
 
 

@@ -155,9 +155,8 @@ def main() -> None:
     except OrchError as error:
         _fail(error)
     except OSError as error:
-        fix = "Make room on this machine; `orch clean` removes old runs." * (
-            error.errno in (errno.ENOSPC, errno.EDQUOT)
-        )
+        disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Make room on this machine; `orch clean` removes old runs." if disk_is_full else ""
         _fail(OrchError(f"{error.filename}: {error.strerror}" if error.filename else str(error), fix))
 
 

@@ -100,7 +100,7 @@ class Clues:
             for piece in text.rstrip("\r\n").split("\r"):
                 if self._alert or _KEYWORD.search(piece.lower()):
                     self._read(time, printable(piece[:_LONGEST]))
-            if not (self.launcher.deaths or self.launcher.closed_any):
+            if not (self.launcher.deaths or self.launcher.closed):
                 self._recent.append(text[-_LONGEST:])
         ending = (printable(text[-_LONGEST:].rstrip().rpartition("\r")[2]) for _, text in batch[-10:])
         self.tail.extend(filter(None, ending))

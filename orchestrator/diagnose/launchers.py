@@ -29,7 +29,7 @@ _SUMMARY_TITLE = re.compile(r"\S+ FAILED")
 _SUMMARY_RANK = re.compile(r"^ +rank +: (\d{1,7}) \(local_rank: \d+\)")
 _SUMMARY_CODE = re.compile(r"^ +exitcode +: (-?\d{1,3}) \(pid: (\d+)\)")
 _SIGNALLED = re.compile(r"Received (?:Signals\.)?(\d{1,2}|SIG\w+) death signal")
-_CLOSING = re.compile(r"Sending process (\d+) closing signal|Killing subprocess \d+")
+_CLOSING = re.compile(r"Sending process (\d+) closing signal|Killing subprocess (\d+)")
 _FORCED = re.compile(r"Unable to shutdown process (\d+) via")
 _STAMP = re.compile(r"\b[EW](\d{4} \d\d:\d\d:\d\d\.\d+) ")
 _MOST = 256
@@ -54,8 +54,7 @@ class Launcher:
         self.deaths: dict[str, Death] = {}
         self.signalled: Death | None = None  # the launcher itself was told to stop
         self.closed_early: Death | None = None  # it stopped workers unasked, which it does when one has died
-        self.closed_any = False
-        self.closed: set[str] = set()  # the pids that torchrun stopped
+        self.closed: set[str] = set()  # the pids that it stopped
         self.stamp = ""
         self.summary_rank: int | None = None
         self.in_summary = False
@@ -69,9 +68,8 @@ class Launcher:
             number = int(found[1]) if found[1].isdigit() else _NUMBERS.get(found[1], 15)
             self.signalled = self.signalled or Death(-number, text, time)
         elif found := _CLOSING.search(text):
-            self.closed_any = True
-            if found[1] and len(self.closed) < _MOST:
-                self.closed.add(found[1])
+            if len(self.closed) < _MOST:
+                self.closed.add(found[1] or found[2])
             if not self.signalled:
                 self.closed_early = self.closed_early or Death(0, text, time)
         elif found := _FORCED.search(text):

@@ -171,7 +171,7 @@ class Suspect:
         if self._current or self.deaths:
             return
         told = next(iter(launcher.deaths.values()), None)
-        sign = None if told else launcher.closed_early or (None if launcher.closed_any else launcher.signalled)
+        sign = None if told else launcher.closed_early or (None if launcher.closed else launcher.signalled)
         if sign and (launcher.closed_early or story.state == "stopped"):
             yield Case(Weight.HINT, "unknown", "a worker died without a word", [sign.line], sign.time, doubtful=True)
         elif story.state == "unknown" and (signalled := launcher.signalled or told):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import marshal
-import os
 import sys
+
+from . import store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,11 +21,7 @@ def save(path: str) -> None:
     modules: dict[str, Any] = dict(sys.modules)  # in the order in which they finished: each after what it imports
     names = [name for name in modules if name.startswith(f"{__package__}.") and name != __name__]
     compiled = [(name.rpartition(".")[2], modules[name].__loader__.get_code(name)) for name in names]
-    draft = f"{path}.{os.urandom(6).hex()}"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(marshal.dumps(compiled))
-        os.rename(draft, path)
+        store.write_bytes(path, marshal.dumps(compiled))
     except OSError:
-        if os.path.exists(draft):
-            os.unlink(draft)
+        pass

@@ -36,7 +36,7 @@ def modules(target: str) -> int:
 
 
 def preload(path: str, folder: str) -> None:
-    """Run the modules that `preloading.save` put in one file. One at a time they cost twice that, and more on NFS."""
+    """Run the modules that `preloading.save` put in one file. One at a time they cost nearly twice as much."""
     with open(path, "rb", 0) as file:
         compiled = marshal.loads(file.read())
     package = sys.modules["orch_node"] = type(sys)("orch_node")

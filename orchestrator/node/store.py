@@ -34,11 +34,15 @@ def read(path: str) -> dict[str, Any] | None:
 
 
 def write(path: str, record: dict[str, Any], draft: str | None = None) -> None:
+    write_bytes(path, dumps({**record, "format": FORMAT}), draft)
+
+
+def write_bytes(path: str, data: bytes, draft: str | None = None) -> None:
     """Atomically. A `draft` that exists is overwritten in place, which works on a full disk."""
     draft = draft or f"{path}.{os.urandom(4).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(dumps({**record, "format": FORMAT}))
+            file.write(data)
             file.truncate()
         os.rename(draft, path)
     except OSError:

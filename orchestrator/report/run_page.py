@@ -114,9 +114,8 @@ def _spans(attempt: Attempt, verdict: Verdict | None, at_the_latest: float) -> l
         state = report["state"]
         if verdict and verdict.node == name and verdict.kind == "node-lost":
             state = "lost"
-        elif (
-            verdict and not verdict.blameless and state in ("failed", "stopped")
-        ):  # which of the two a victim is, is a race
+        elif verdict and not verdict.blameless and state in ("failed", "stopped"):
+            # Which of the two a victim is, is a race.
             state = "stopped" if name in verdict.victims else "failed" if name == verdict.node else state
         end = states.moment(report, "ended") or at_the_latest
         spans.append(charts.Span(name, start, end, state, f"attempt {attempt.number}"))

@@ -5,10 +5,10 @@ from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job
 
 
-def warnings(command, nnodes=2, **job):
+def warnings(command, nnodes=2):
     said, reporter = [], Reporter()
     reporter.warn = lambda message, fix="": said.append(message)
-    torchrun.check(Job(command=command, **job), nnodes, reporter)
+    torchrun.check(Job(command=command), nnodes, reporter)
     return said
 
 

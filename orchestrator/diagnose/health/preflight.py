@@ -1,4 +1,4 @@
-"""The checks before every start. They read only the facts that planning gathered, and repeat no warning of the plan.
+"""The checks before every start. They ask the nodes nothing more, and repeat no warning of the plan.
 
 No fault of a node refuses: each spares some jobs, and orch cannot know what a command does.
 """
