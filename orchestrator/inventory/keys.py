@@ -103,6 +103,7 @@ CONTAINER = {
     "runtime": Key(one_of("docker", "podman"), "Left out, whichever works."),
     "volumes": Key(list_of(kinds.PATH), "Mounts, as /host/path:/container/path[:options]."),
     "args": Key(kinds.ARGUMENTS, "More arguments for the runtime."),
+    "sudo": Key(kinds.BOOLEAN, "Run the runtime through `sudo -n`."),
 }
 
 

@@ -14,6 +14,7 @@ class Container:
     runtime: Optional[str] = None
     volumes: Tuple[str, ...] = ()
     args: Tuple[str, ...] = ()
+    sudo: bool = False
 
 
 @dataclass(frozen=True)
