@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 _TRIES = 3
 
@@ -35,6 +36,17 @@ class Failure(Exception):
     def __init__(self, message: str, fix: str = "", question: NewHostKey | LockedKey | None = None) -> None:
         super().__init__(message)
         self.message, self.fix, self.question = message, fix, question
+
+
+@dataclass(eq=False)
+class NeedsSsh(Failure):
+    """Paramiko did not get in, and the system's ssh may. Never raised for a host key that is refused."""
+
+    message: str
+    fix: str
+    stage: Literal["greeting", "key exchange", "login"]
+    question: NewHostKey | LockedKey | None = None  # put only where there is no ssh
+    password_refused: bool = False  # a second try would only bring a lock-out nearer
 
 
 def unknown_host(key: NewHostKey | None) -> Failure:

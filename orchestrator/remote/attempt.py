@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from orchestrator.remote import workers
 from orchestrator.remote.access import Failure
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class ConnectionTry:
         with self._lock:
             self._abandoned.set()
         self._news.set()
-        self._close_all()
+        self.close_all()
 
     def run(self, work: Callable[[], T]) -> T:
         """`work` gets a thread of its own, since some steps (a name look-up) cannot be interrupted."""
@@ -74,7 +75,7 @@ class ConnectionTry:
                 errors.append(error)
             self._news.set()
 
-        threading.Thread(target=guarded, daemon=True).start()
+        workers.start(guarded)
         try:
             while not results and not errors:
                 deadline, failure = self._step
@@ -94,12 +95,12 @@ class ConnectionTry:
             try:
                 return work()
             except Dropped as dropped:
-                self._close_all()
+                self.close_all()
                 self.step(math.inf, dropped.message, dropped.fix)
                 self._abandoned.wait(pause * random.uniform(0.5, 1.5))
         return work()
 
-    def _close_all(self) -> None:
+    def close_all(self) -> None:
         with self._lock:
             closers, self._closers = self._closers, []
         for close in reversed(closers):

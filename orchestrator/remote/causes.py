@@ -5,7 +5,7 @@ from orchestrator.text import printable
 
 CHECK_NETWORK = "Check that it is up, and that no firewall is in the way."
 CHECK_LOGIN = "Check `user` and `key` in the inventory, or pass --ask-pass."
-USE_OPENSSH = "Set `connection: openssh` to use the system's ssh."
+INSTALL_SSH = "Install the OpenSSH client, which orch then uses by itself."
 
 
 def no_answer(port: int) -> Failure:

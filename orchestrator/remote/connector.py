@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import pwd
 import resource
+import shutil
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,16 +18,17 @@ from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
 from orchestrator.remote import bootstrap
 from orchestrator.remote.access import Access as Access
-from orchestrator.remote.access import Answers, Failure
+from orchestrator.remote.access import Answers, Failure, LockedKey, NeedsSsh, locked
 from orchestrator.remote.attempt import LOGIN_SECONDS, ConnectionTry
-from orchestrator.remote.causes import USE_OPENSSH
+from orchestrator.remote.causes import INSTALL_SSH
 from orchestrator.remote.fleet import Fleet, Outcomes, in_parallel
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.session import Session
 from orchestrator.remote.ssh.config import Config
+from orchestrator.remote.ssh.known_hosts import KnownHosts
 from orchestrator.remote.ssh.openssh import OpenSsh
 from orchestrator.remote.ssh.streams import by_tcp
-from orchestrator.remote.ssh.target import resolve
+from orchestrator.remote.ssh.target import Target, resolve
 
 if TYPE_CHECKING:
     from orchestrator.remote.ssh.client import Ssh
@@ -44,6 +47,8 @@ class Connector:
         self.access = access or Access()
         self._reporter = reporter
         self._answers = Answers(self.access)
+        self._known_hosts = KnownHosts(self._answers, reporter)
+        self._fell_back: dict[str, NeedsSsh] = {}  # by node; kept while ssh gets in, so that reconnections start there
         self._sessions: list[Session] = []
         self._attempts: set[ConnectionTry] = set()
         self._lock = threading.Lock()
@@ -89,11 +94,13 @@ class Connector:
         try:
             session = attempt.run(partial(self._start, node, attempt))
         except Failure as failure:
+            self._fell_back.pop(node.name, None)
             raise _NotConnected(node.name, failure) from None
         except OSError as error:
             raise Unreachable(node.name, f"this machine could not connect: {error.strerror or error}") from error
         except Exception as error:  # whatever a server sends, the thread that reconnects must live on
-            raise Unreachable(node.name, f"the connection failed unexpectedly: {error!r}", USE_OPENSSH) from error
+            fix = "Set `connection: openssh` to use the system's ssh."
+            raise Unreachable(node.name, f"the connection failed unexpectedly: {error!r}", fix) from error
         else:
             with self._lock:
                 self._sessions = [*(other for other in self._sessions if other.alive), session]
@@ -128,13 +135,34 @@ class Connector:
             local.stop_on_close = False  # the helper has commands to stop before it ends
             return session
         target = resolve(self._ssh_config(), node)
+        before = self._fell_back.get(node.name)
+        if not before and not self._starts_with_ssh(node, target):
+            try:
+                # The node's sshd starts up while we import Paramiko.
+                connected = None if target.jump or target.proxy_command else by_tcp(target, attempt)
+                pipe = self._paramiko().start(target, command, attempt, connected)
+            except NeedsSsh as failure:
+                if not shutil.which("ssh"):
+                    raise locked(failure.question) if isinstance(failure.question, LockedKey) else failure from None
+                attempt.close_all()
+                before = self._fell_back[node.name] = replace(failure)  # without the traceback, which holds sockets
+            else:
+                _wait_for_shell(attempt)
+                return greet(pipe)
+        return self._system_ssh().run(target, command, attempt, greet, before)
+
+    def _starts_with_ssh(self, node: Node, target: Target) -> bool:
+        """Where there is no ssh, Paramiko does its best, unless that could let a revoked key pass."""
+        reasons = {hop.only_ssh for hop in target.hops if hop.only_ssh}
         if node.connection == "openssh":
-            return self._system_ssh().run(node, target, command, attempt, greet)
-        # The node's sshd starts up while we import Paramiko.
-        connected = None if target.jump or target.proxy_command else by_tcp(target, attempt)
-        pipe = self._paramiko().start(target, command, attempt, connected)
-        _wait_for_shell(attempt)
-        return greet(pipe)
+            reasons.add("`connection: openssh`")
+        elif any(entry.marker == "@cert-authority" for hop in target.hops for entry in self._known_hosts.entries(hop)):
+            reasons.add("@cert-authority")
+        if reasons and shutil.which("ssh"):
+            return True
+        if binding := reasons & {"`connection: openssh`", "RevokedHostKeys"}:
+            raise Failure(f"{min(binding)} needs ssh on this machine", INSTALL_SSH)
+        return False
 
     def _ssh_config(self) -> Config:
         with self._lock:
@@ -145,7 +173,7 @@ class Connector:
         from orchestrator.remote.ssh.client import Ssh
 
         with self._lock:
-            self._ssh = self._ssh or Ssh(self._answers, self._reporter)
+            self._ssh = self._ssh or Ssh(self._answers, self._known_hosts)
             return self._ssh
 
     def _system_ssh(self) -> OpenSsh:

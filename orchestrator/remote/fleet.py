@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
+from orchestrator.remote import workers
 from orchestrator.remote.session import Session
 from orchestrator.text import count
 
@@ -43,7 +43,7 @@ def in_parallel(tasks: Mapping[str, Callable[[], T]], reporter: Reporter = QUIET
             finished.put((name, None, error))
 
     for name in tasks:  # daemon threads, so that Ctrl-C never waits for a node
-        threading.Thread(target=attempt, args=(name,), daemon=True).start()
+        workers.start(partial(attempt, name))
     ended: dict[str, tuple[Any, BaseException | None]] = {}
     while len(ended) < len(tasks):
         name, result, error = finished.get()

@@ -6,7 +6,8 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -23,6 +24,16 @@ class Pipe(Protocol):
 
     def close(self) -> None:
         """Never blocks, and wakes a waiting `receive`."""
+
+
+class SignallingPipe(ABC):
+    """A pipe that has a thread already, and calls `on_ready` from it. So its reader needs none while nothing comes."""
+
+    on_ready: Callable[[], None] | None = None
+
+    @abstractmethod
+    def ready(self) -> bool:
+        """Whether `receive` would return at once."""
 
 
 class SocketPipe:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic
 
 from orchestrator.errors import NodeError, Unreachable
@@ -16,7 +17,8 @@ from orchestrator.node.convert import from_json
 from orchestrator.node.protocol import Event, Reply, Request
 from orchestrator.node.rpc import wire
 from orchestrator.node.threads import in_background
-from orchestrator.remote.pipe import Pipe
+from orchestrator.remote import workers
+from orchestrator.remote.pipe import Pipe, SignallingPipe
 
 OnEvent = Callable[[Any, bytes], None]
 _PATIENCE = 60.0
@@ -84,7 +86,14 @@ class Session:
         self._sending = threading.Lock()
         self._ended: str | None = None
         self._earliest, self._latest = -math.inf, math.inf
-        threading.Thread(target=self._read, args=(already_read,), name=f"orch-{node.name}", daemon=True).start()
+        self._decoder = wire.Decoder()
+        self._reading = threading.Lock()
+        self._reading.acquire()
+        if isinstance(pipe, SignallingPipe):
+            pipe.on_ready = self._wake
+            workers.start(partial(self._read, already_read))
+        else:
+            threading.Thread(target=self._read, args=(already_read,), name=f"orch-{node.name}", daemon=True).start()
 
     @property
     def alive(self) -> bool:
@@ -147,24 +156,33 @@ class Session:
         for call in list(self._calls.values()):
             call.finish(error=Unreachable(self.name, self._ended))
 
-    def _read(self, data: bytes) -> None:
-        decoder = wire.Decoder()
+    def _wake(self) -> None:
+        if self._ready() and self._reading.acquire(blocking=False):
+            with suppress(RuntimeError):  # no thread starts once Python is exiting
+                workers.start(self._read)
+
+    def _ready(self) -> bool:
+        return not isinstance(self._pipe, SignallingPipe) or self._pipe.ready()
+
+    def _read(self, data: bytes = b"") -> None:
+        """Runs with `_reading` held, until the pipe ends or, if it signals, is empty."""
         reason = "the connection was lost"
         try:
-            data = data or self._pipe.receive()
-            while data:
+            while data or self._ready():
+                if not (data := data or self._pipe.receive()):
+                    raise EOFError
                 self.reads += 1
                 self.busy = True
-                for message, blob in decoder.feed(data):
+                for message, blob in self._decoder.feed(data):
                     self._deliver(message, blob)
-                self.busy = False
-                data = self._pipe.receive()
+                self.busy, data = False, b""
         except (wire.FrameError, TypeError, KeyError) as error:
-            reason = f"the helper's answer is garbled ({error})"
-        except (OSError, EOFError):
-            pass
-        finally:
-            self.close(reason)
+            self.close(f"the helper's answer is garbled ({error})")
+        except Exception as error:
+            self.close(reason if isinstance(error, OSError | EOFError) else f"{reason} ({error!r})")
+        else:
+            self._reading.release()
+            self._wake()  # for what came just before the release
 
     def _deliver(self, message: dict[str, Any], blob: bytes) -> None:
         call = self._calls.get(message.get("id", 0))

@@ -106,6 +106,27 @@ def test_64_hosts_behind_a_chain_of_jump_hosts_share_one_connection_to_each(make
     assert [host.sshd_log.read_text().count("Accepted publickey") for host in (cluster.bastion, inner)] == [1, 1]
 
 
+def test_a_jump_host_gives_each_node_its_own_refusal(make_cluster):
+    cluster = make_cluster(1, bastion=True)
+    nodes = {f"port{port}": {"host": "gpu01", "port": port} for port in (9, 22)}
+    cluster.inventory(nodes={**nodes, "typo": {"jump": "bastion"}})
+    assert answers(cluster, "hostname") == {
+        "port9": "the connection to port 9 was refused (from bastion)",
+        "port22": "gpu01",
+        "typo": "the host name was not found (from bastion)",
+    }
+
+
+def test_a_silent_session_keeps_one_thread_and_notices_its_end(make_cluster):
+    cluster = make_cluster(4, shared_home=True)
+    evaluate = remote_control(cluster)
+    assert evaluate(f"[connect(name) for name in {cluster.names}]") == cluster.names
+    kept = "sum(type(thread) is not threading.Thread for thread in threading.enumerate()), held()[0]"
+    wait_for(lambda: evaluate(kept) in ([5, 6], [5, 7]), what="the main thread, Paramiko's, and a worker or two")
+    cluster["gpu01"].drop_ssh()
+    wait_for(lambda: evaluate("[session.alive for session in sessions.values()]") == [False, True, True, True])
+
+
 def test_a_server_over_max_startups_is_tried_again(make_cluster):
     cluster = make_cluster(1, sshd={"MaxStartups": 3})
     cluster.inventory(nodes={f"n{n}": {"host": "gpu01"} for n in range(5)})

@@ -100,9 +100,15 @@ def test_a_jump_host_for_every_host_is_not_its_own(tmp_path):
     assert (jump.host, jump.jump) == ("gate.example", None)
 
 
-def test_an_unknown_match_criterion_matches_nothing(tmp_path):
-    (tmp_path / "config").write_text("Match localnetwork 192.0.2.0/24\n Port 1\nMatch tagged a\n Port 2\n")
+@pytest.mark.parametrize("line", ["Match localnetwork 192.0.2.0/24", "Include %d/more"])
+def test_what_only_a_newer_ssh_reads_is_asked_of_ssh(tmp_path, monkeypatch, line):
+    (tmp_path / "config").write_text(f"{line}\nMatch tagged a\n Port 2\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
     assert target(tmp_path / "config", "x").port == 22
+    (tmp_path / "ssh").write_text("#!/bin/sh\necho port 7; echo stricthostkeychecking false\n")
+    (tmp_path / "ssh").chmod(0o755)
+    found = target(tmp_path / "config", "x")
+    assert (found.port, found.strictness, found.only_ssh) == (7, "no", f"{tmp_path}/config:1")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,6 +15,7 @@ from orchestrator.remote.access import Failure
 from orchestrator.text import encoding_of
 
 Settings = dict[str, list[str]]  # by lower-case keyword
+UNREAD = "#unread"  # among the settings, if a line that may apply can be read only by ssh
 SYSTEM_FILE = "/etc/ssh/ssh_config"
 _MAX_DEPTH = 16
 _LINE = re.compile(r"\s*([^\s=#]+)\s*=?\s*(.*?)\s*")
@@ -111,6 +113,17 @@ class Config:
         return reading.settings
 
 
+def settings_by_ssh(host: str, options: Sequence[str]) -> Settings:
+    """What `ssh -G` says applies to `host`. Empty if there is no ssh, or it finds a mistake."""
+    settings: Settings = {}
+    with suppress(OSError):
+        said = subprocess.run(["ssh", "-G", *options, "--", host], stdin=subprocess.DEVNULL, capture_output=True)
+        for line in os.fsdecode(said.stdout).splitlines():
+            keyword, _, value = line.partition(" ")
+            settings.setdefault(keyword, []).append(value)
+    return settings
+
+
 def expand(text: str, tokens: dict[str, str]) -> str:
     return re.sub("%(.)", lambda token: tokens.get(token[1], token[0]), text)
 
@@ -128,6 +141,8 @@ class _Reading:
             elif line.keyword == "match":
                 active = self._match(line)
             elif active and line.keyword == "include":
+                if any(sign in word for word in line.words for sign in "%$"):
+                    self.settings[UNREAD] = [line.place]
                 for file in line.included:
                     self.apply(file)
             elif active:
@@ -150,11 +165,11 @@ class _Reading:
             elif not (value := value or next(words, "")):
                 raise Failure(f"{line.place}: Match {criterion[:40]} has no value", "Correct that line.")
             else:
-                result = holds and self._test(criterion, value)
+                result = holds and self._test(criterion, value, line.place)
             holds = holds and result != word.startswith("!")
         return holds
 
-    def _test(self, criterion: str, value: str) -> bool:
+    def _test(self, criterion: str, value: str, place: str) -> bool:
         tokens = self._tokens(self.settings)
         if criterion == "exec":
             argv, nothing = [os.environ.get("SHELL") or "/bin/sh", "-c", expand(value, tokens)], subprocess.DEVNULL
@@ -162,4 +177,6 @@ class _Reading:
         if criterion in ("host", "originalhost"):
             return matches(tokens["h" if criterion == "host" else "n"].lower(), value.lower().split(","))
         subjects = {"user": tokens["r"], "localuser": tokens["u"], "tagged": self.settings.get("tag", [""])[0]}
+        if criterion not in subjects:
+            self.settings[UNREAD] = [place]
         return criterion in subjects and matches(subjects[criterion], value.split(","))

@@ -2,24 +2,18 @@
 
 import base64
 import hashlib
-import hmac
 import os
 import threading
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from shlex import quote
-
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization as forms
 
 from orchestrator.events import Reporter
 from orchestrator.remote import causes
 from orchestrator.remote.access import Answers, Failure, NewHostKey, unknown_host
 from orchestrator.remote.ssh.config import matches, read_text
 from orchestrator.remote.ssh.target import Target
-
-CERTIFICATE = "-cert-v01@openssh.com"
 
 
 def key_type(blob: bytes) -> str:
@@ -32,6 +26,12 @@ def fingerprint(blob: bytes) -> str:
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def _hasher(salt: bytes) -> Callable[[bytes], bytes]:
+    """HMAC-SHA1. Every name meets every hashed line, and `hmac` is slower and gives up the GIL each time."""
+    inner, outer = (bytes(byte ^ pad for byte in salt.ljust(64, b"\0")) for pad in (0x36, 0x5C))
+    return lambda name: hashlib.sha1(outer + hashlib.sha1(inner + name).digest()).digest()
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,9 @@ class KnownHost:
 class _File:
     def __init__(self, path: str) -> None:
         self._plain: dict[str, list[KnownHost]] = {}
+        self._found: dict[str, list[KnownHost]] = {}
         self._patterns: list[tuple[list[str], KnownHost]] = []
-        self._hashed: list[tuple[bytes, bytes, KnownHost]] = []
+        self._hashed: list[tuple[Callable[[bytes], bytes], bytes, KnownHost]] = []
         for number, line in enumerate(read_text(path).splitlines(), 1):
             words = line.split()
             marker = words.pop(0) if words and words[0].startswith("@") else ""
@@ -61,7 +62,7 @@ class _File:
     def add(self, names: str, entry: KnownHost) -> None:
         if names.startswith("|1|"):
             salt, digest = map(base64.b64decode, names[3:].split("|"))
-            self._hashed.append((salt, digest, entry))
+            self._hashed.append((_hasher(salt), digest, entry))
         elif any(sign in names for sign in "*?!"):
             self._patterns.append((names.lower().split(","), entry))
         else:
@@ -69,11 +70,16 @@ class _File:
                 self._plain.setdefault(name, []).append(entry)
 
     def find(self, name: str) -> list[KnownHost]:
+        if name not in self._found:
+            self._found[name] = self._search(name)
+        return self._found[name]
+
+    def _search(self, name: str) -> list[KnownHost]:
         encoded = os.fsencode(name)
         return [
             *self._plain.get(name, ()),
             *(entry for patterns, entry in self._patterns if matches(name, patterns)),
-            *(entry for salt, digest, entry in self._hashed if hmac.digest(salt, encoded, "sha1") == digest),
+            *(entry for hasher, digest, entry in self._hashed if hasher(encoded) == digest),
         ]
 
 
@@ -89,13 +95,12 @@ class KnownHosts:
         paths = (*target.user_known_hosts, *target.system_known_hosts)
         return [entry for path in paths for entry in self._file(path).find(name or target.known_as)]
 
-    def check(self, target: Target, entries: list[KnownHost], key: bytes, certificate: bytes | None = None) -> None:
+    def check(self, target: Target, entries: list[KnownHost], key: bytes) -> None:
         """Return if this is the host's key, and raise Failure otherwise. `entries` are the host's."""
-        authority = _authority(certificate, target) if certificate else None
         for entry in entries:
-            if entry.marker == "@revoked" and entry.blob in (key, authority):
+            if entry.marker == "@revoked" and entry.blob == key:
                 raise causes.revoked_key(entry.place)
-        if any((entry.marker, entry.blob) in (("", key), ("@cert-authority", authority)) for entry in entries):
+        if any(entry.blob == key and not entry.marker for entry in entries):
             return
         for entry in entries:
             if not entry.marker:
@@ -149,25 +154,4 @@ def _stored_name(target: Target) -> str:
     if not target.hash_names:
         return target.known_as
     salt = os.urandom(20)
-    return f"|1|{_base64(salt)}|{_base64(hmac.digest(salt, os.fsencode(target.known_as), 'sha1'))}"
-
-
-def _authority(blob: bytes, target: Target) -> bytes | None:
-    """The key that signed this certificate, if the certificate is good for this host today."""
-    try:
-        certificate = forms.load_ssh_public_identity(f"{key_type(blob)} {_base64(blob)}".encode())
-        assert isinstance(certificate, forms.SSHCertificate)
-        certificate.verify_cert_signature()
-    except (ValueError, InvalidSignature, UnsupportedAlgorithm):
-        return None
-    name = target.host if target.known_as.startswith("[") else target.known_as
-    principals = [os.fsdecode(principal) for principal in certificate.valid_principals]
-    if (
-        certificate.type != forms.SSHCertificateType.HOST
-        or certificate.critical_options
-        or not certificate.valid_after <= time.time() < certificate.valid_before
-        or (principals and not matches(name, principals))
-    ):
-        return None
-    text = certificate.signature_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)
-    return base64.b64decode(text.split()[1])
+    return f"|1|{_base64(salt)}|{_base64(_hasher(salt)(os.fsencode(target.known_as)))}"

@@ -1,22 +1,23 @@
-"""The `openssh` transport: the system's ssh, for what Paramiko cannot do."""
+"""The system's ssh as a transport: for what Paramiko cannot do, and for `connection: openssh`."""
 
 import math
+import os
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from shlex import quote
+from shlex import join, quote
 from typing import TypeVar
 
 from orchestrator.inventory.model import Node
 from orchestrator.remote import causes
-from orchestrator.remote.access import Answers, Failure, LockedKey, NewHostKey, locked, unknown_host
+from orchestrator.remote.access import Answers, Failure, LockedKey, NeedsSsh, NewHostKey, locked, unknown_host
 from orchestrator.remote.attempt import CONNECT_SECONDS, LOGIN_SECONDS, ConnectionTry, Dropped, Gate
 from orchestrator.remote.bootstrap import NoHelper
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.ssh.askpass import Askpass
-from orchestrator.remote.ssh.target import Target
+from orchestrator.remote.ssh.config import Config
+from orchestrator.remote.ssh.target import Target, key_option, resolve
 
 T = TypeVar("T")
 _SSH_FAILED = 255
@@ -37,55 +38,86 @@ class OpenSsh:
         self._askpass = Askpass()
         self._jump_hosts = Gate()
 
-    def run(self, node: Node, target: Target, command: str, attempt: ConnectionTry, greet: Callable[[Pipe], T]) -> T:
-        """ssh does not say when it has logged in, so `greet` is part of the login here."""
-        if not shutil.which("ssh"):
-            raise Failure("`connection: openssh` needs ssh on this machine", "Install the OpenSSH client.")
+    def run(
+        self, target: Target, command: str, attempt: ConnectionTry, greet: Callable[[Pipe], T], before: NeedsSsh | None
+    ) -> T:
+        """ssh does not say when it has logged in, so `greet` is part of the login. `before` is how Paramiko fared."""
+        try:
+            return self._run(target, command, attempt, greet, before)
+        except Failure as failure:
+            if failure.message != causes.too_many_keys().message or not any(hop.key_files for hop in target.hops):
+                raise
+        # ssh offers all the agent's keys before a file that was named.
+        return self._run(target, command, attempt, greet, before, "-oIdentitiesOnly=yes")
+
+    def close(self) -> None:
+        self._askpass.close()
+
+    def _run(
+        self,
+        target: Target,
+        command: str,
+        attempt: ConnectionTry,
+        greet: Callable[[Pipe], T],
+        before: NeedsSsh | None,
+        *for_all_hops: str,
+    ) -> T:
         unanswered: list[Failure] = []
+        password = None if before and before.password_refused else self._answers.access.password
         with ExitStack() as login:
             if target.jump or target.proxy_command:
                 login.enter_context(self._jump_hosts.passing(attempt))
-            env = login.enter_context(self._askpass.answering(partial(self._answer, unanswered)))
+            env = login.enter_context(self._askpass.answering(partial(self._answer, target, password, unanswered)))
             seconds = max(1, math.ceil(min(target.connect_timeout or CONNECT_SECONDS, attempt.seconds_left - 1.5)))
             attempt.step(seconds + LOGIN_SECONDS, "timed out: ssh did not finish the login", "Try `ssh -v` to it.")
-            pipe = ProcessPipe([*self._arguments(node, target, seconds), command], env, stop_on_close=True)
+            options = [*_OPTIONS, f"ConnectTimeout={seconds}"]
+            if self._answers.access.accept_new:
+                options.append("StrictHostKeyChecking=accept-new")
+            if password is None:
+                options += ["PasswordAuthentication=no", "KbdInteractiveAuthentication=no"]
+            argv = ["ssh", "-Txa", *(f"-o{option}" for option in options), *_route(target, for_all_hops)]
+            pipe = ProcessPipe([*argv, "--", target.alias, command], env, stop_on_close=True)
             attempt.own(pipe.close)
             try:
                 return greet(pipe)
             except NoHelper as ended:
                 if pipe.exit_code != _SSH_FAILED:
                     raise
-                raise (unanswered[0] if unanswered else _explain(pipe.last_words(), target) or ended) from None
+                raise (unanswered[0] if unanswered else _explain(pipe.last_words(), target, before) or ended) from None
 
-    def close(self) -> None:
-        self._askpass.close()
-
-    def _arguments(self, node: Node, target: Target, seconds: int) -> list[str]:
-        options = [*_OPTIONS, f"ConnectTimeout={seconds}"]
-        if self._answers.access.accept_new or target.strictness == "no":  # with `no`, ssh lets a changed key pass
-            options.append("StrictHostKeyChecking=accept-new")
-        if self._answers.access.password is None:
-            options += ["PasswordAuthentication=no", "KbdInteractiveAuthentication=no"]
-        return ["ssh", "-T", "-x", *(word for option in options for word in ("-o", option)), *destination(node)]
-
-    def _answer(self, unanswered: list[Failure], prompt: str) -> str | None:
+    def _answer(self, target: Target, password: str | None, unanswered: list[Failure], prompt: str) -> str | None:
         if new := _NEW_KEY.search(prompt):
             key = NewHostKey(new[1], new[2], new[3])
             if self._answers.trusts(key):
                 return "yes"
             unanswered.insert(0, unknown_host(key))
             return "no"
-        if file := _PASSPHRASE.search(prompt):
-            if file[1] not in self._answers.passphrases:
-                unanswered.append(locked(LockedKey(file[1], partial(_opens, file[1]))))
-            return self._answers.passphrases.get(file[1])
-        return self._answers.access.password if "password" in prompt.lower() else None
+        if file := _PASSPHRASE.search(prompt):  # which shows only the first 100 characters of the path
+            path = next((path for hop in target.hops for path in hop.keys if path[:100] == file[1]), file[1])
+            if path not in self._answers.passphrases:
+                unanswered.append(locked(LockedKey(path, partial(_opens, path))))
+            return self._answers.passphrases.get(path)
+        return password if "password" in prompt.lower() else None
 
 
 def destination(node: Node) -> list[str]:
     """What the inventory adds to ssh's own configuration."""
-    flags = {"-l": node.user, "-p": node.port, "-i": node.key, "-J": node.jump}
-    return [*(word for flag, value in flags.items() if value for word in (flag, str(value))), "--", node.host]
+    return [*_route(resolve(Config(), node)), "--", node.host]
+
+
+def _route(target: Target, for_all_hops: Sequence[str] = ()) -> list[str]:
+    """ssh's options for one hop. -J hands none on, so a jump host that needs any is reached by a ProxyCommand."""
+    options = [*for_all_hops, *target.options]
+    if target.strictness == "no":  # with `no`, ssh lets a changed key pass
+        options.append("-oStrictHostKeyChecking=accept-new")
+    if target.spare_key:
+        options += [key_option(path.replace("%", "%%")) for path in target.keys if os.path.exists(path)]
+    if target.jump and (for_all_hops or any(hop.spare_key or hop.strictness == "no" for hop in target.jump.hops)):
+        if "-J" in options:
+            del options[options.index("-J") : options.index("-J") + 2]
+        jump = join(["ssh", *_route(target.jump, for_all_hops)]).replace("%", "%%")
+        options.append(f"-oProxyCommand={jump} -W '[%h]:%p' -- {quote(target.jump.alias).replace('%', '%%')}")
+    return options
 
 
 def _opens(path: str, passphrase: str) -> bool:
@@ -94,9 +126,9 @@ def _opens(path: str, passphrase: str) -> bool:
     return may_open(path, passphrase)
 
 
-def _explain(words: str, target: Target) -> Failure | None:
-    if "REVOKED HOST KEY" in words:
-        return causes.revoked_key("known_hosts")
+def _explain(words: str, target: Target, before: NeedsSsh | None) -> Failure | None:
+    if revoked := re.search(r"REVOKED HOST KEY|revoked by file (.*\S)", words):
+        return causes.revoked_key(revoked[1] or "known_hosts")
     if "IDENTIFICATION HAS CHANGED" in words:
         place = re.search(r"Offending \S+ key in (.*):(\d+)", words)
         host = re.search(r"[Hh]ost key for (\S+) has changed", words)
@@ -108,9 +140,16 @@ def _explain(words: str, target: Target) -> Failure | None:
         return unknown_host(None)
     if "Too many authentication failures" in words:
         return causes.too_many_keys()
+    if offer := re.search(r"Unable to negotiate with .*?: (.*\S)", words):
+        message = f"no algorithm in common with its server: {causes.last_lines(offer[1])}"
+        return Failure(message, "Allow one of these in ~/.ssh/config.")
     if denied := re.search(r"(\S+)@(\S+): Permission denied \((.*)\)", words):
         where = "" if denied[2].lower() == target.host or not target.jump else f"jump host {denied[2]}: "
+        if before and before.stage == "login" and before.message.startswith("jump host ") == bool(where):
+            return Failure(before.message, before.fix)  # it lists what was tried
         return Failure(f"{where}the login as {denied[1]} was refused (it takes {denied[3]})", causes.CHECK_LOGIN)
+    if before and before.stage == "greeting":
+        return Failure(before.message, before.fix)
     own = re.search(r"^ssh: (?:connect to host|Could not resolve hostname) ([^\s:]+)(?: port (\d+))?.*", words, re.M)
     if own and target.jump and (failure := causes.of_network(own[0], int(own[2] or 22))):
         return Failure(f"jump host {own[1]}: {failure.message}", failure.fix)

@@ -7,14 +7,14 @@ close wakes their reader, so 200 idle connections cost nothing.
 import math
 import os
 import socket
-import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.remote import causes
+from orchestrator.remote import causes, workers
 from orchestrator.remote.access import Failure
 from orchestrator.remote.attempt import CONNECT_SECONDS, ConnectionTry
-from orchestrator.remote.pipe import Pipe, ProcessPipe, SocketPipe
+from orchestrator.remote.pipe import Pipe, ProcessPipe, SignallingPipe, SocketPipe
 from orchestrator.remote.ssh.target import Target
 
 _QUICK_ACK = getattr(socket, "TCP_QUICKACK", None)
@@ -28,7 +28,8 @@ class Stream:
         self.pipe = pipe
         self.reads = 0
         self.first_bytes = b""
-        self._closed = False
+        self.on_drained: Callable[[], None] = lambda: None  # Paramiko has handled all that was read, or has ended
+        self._closed = False  # Paramiko expects this of a socket
         self._buffer, self._offset = b"", 0
 
     def settimeout(self, seconds: float | None) -> None:
@@ -36,6 +37,7 @@ class Stream:
 
     def recv(self, size: int) -> bytes:
         if self._offset >= len(self._buffer):
+            self.on_drained()
             self._buffer, self._offset = self.pipe.receive(), 0
             self.reads += bool(self._buffer)
             self.first_bytes = self.first_bytes or self._buffer[:64]
@@ -50,6 +52,7 @@ class Stream:
         if not self._closed:
             self._closed = True
             self.pipe.close()
+        self.on_drained()
 
 
 class TcpPipe(SocketPipe):
@@ -63,12 +66,21 @@ class TcpPipe(SocketPipe):
         return super().receive()
 
 
-class ChannelPipe:
-    """A Paramiko channel. With `whole_connection`, closing it closes the connection that carries it."""
+class ChannelPipe(SignallingPipe):
+    """A Paramiko channel. Given the `stream` of its connection, it is the only one: it signals, and closes it all."""
 
-    def __init__(self, channel: Any, *, whole_connection: bool) -> None:
-        self._channel, self._whole_connection = channel, whole_connection
+    def __init__(self, channel: Any, stream: Stream | None = None) -> None:
+        self._channel, self._whole_connection = channel, bool(stream)
         self._stderr = b""
+        if stream:
+            stream.on_drained = self._signal
+
+    def _signal(self) -> None:
+        if self.on_ready:
+            self.on_ready()
+
+    def ready(self) -> bool:
+        return bool(self._channel.recv_ready() or self._channel.eof_received or self._channel.closed)
 
     def send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -97,7 +109,7 @@ class ChannelPipe:
             self._channel.get_transport().close()
         else:  # this writes to the jump host, which may be dead
             with suppress(RuntimeError):  # no thread starts once Python is exiting
-                threading.Thread(target=self._close_channel, daemon=True).start()
+                workers.start(self._close_channel)
 
     def _close_channel(self) -> None:
         with suppress(Exception):

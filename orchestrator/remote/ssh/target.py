@@ -8,17 +8,33 @@ import os
 import pwd
 import re
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 
 from orchestrator.inventory.model import Node
 from orchestrator.remote.access import Failure
-from orchestrator.remote.ssh.config import Config, Settings, expand
+from orchestrator.remote.ssh.config import UNREAD, Config, Settings, expand, matches, settings_by_ssh
 
 _HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<literal>[^]]+)\]|(?P<host>[^:@]+))(?::(?P<port>\d+))?/?")
 _SHELL_SAFE = re.compile(r"(?!-)[\w.:%@+=/\\#-]+\$?")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MAX_HOPS = 16
+_OFF = ("no", "false", "none")
+_DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
+_ALGORITHM_LISTS = ("kexalgorithms", "ciphers", "macs", "hostkeyalgorithms")
+# These change where a connection goes, or which host keys count. A setting for the login itself needs no entry,
+# since ssh gets its turn after any refused login.
+_ONLY_SSH = (
+    "RevokedHostKeys",
+    "KnownHostsCommand",
+    "VerifyHostKeyDNS",
+    "NoHostAuthenticationForLocalhost",
+    "CanonicalizeHostname",
+    "BindAddress",
+    "BindInterface",
+    "ProxyUseFdpass",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,27 @@ class Target:
     system_known_hosts: tuple[str, ...]
     strictness: str  # yes, ask, accept-new or no
     hash_names: bool
+    algorithms: tuple[tuple[str, str], ...]  # keywords and their lists
+    options: tuple[str, ...]  # what the inventory or ProxyJump says about it, as ssh's arguments
+    only_ssh: str  # the setting that only the system's ssh can follow, if there is one
+
+    @property
+    def hops(self) -> list[Target]:
+        """Itself, then its jump hosts from the last to the first."""
+        return [self, *(self.jump.hops if self.jump else ())]
+
+    @property
+    def keys(self) -> list[str]:
+        """The key files to offer, in order."""
+        own = self.key_files or [os.path.expanduser(f"~/.ssh/{name}") for name in _DEFAULT_KEYS]
+        return [*own, *filter(None, [self.spare_key])]
+
+    def allowed(self, keyword: str, names: Iterable[str]) -> list[str]:
+        """Those of `names` that the user's list of algorithms lets through."""
+        listed = dict(self.algorithms).get(keyword, "+")
+        if listed.startswith(("+", "^")):
+            return list(names)
+        return [name for name in names if matches(name, listed.removeprefix("-").split(",")) != listed.startswith("-")]
 
     @property
     def route(self) -> tuple[object, ...]:
@@ -79,6 +116,11 @@ def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key
             raise Failure(f'"{word}" cannot be the name of a host or a user', "Correct it in the inventory.")
     command_line = {keyword: [str(value)] for keyword, value in given.items() if value}
     settings = config.settings(alias, command_line, partial(_tokens, alias))
+    options = [word for keyword, (value,) in command_line.items() for word in _option(keyword, value)]
+    only_ssh = next((name for name in _ONLY_SSH if settings.get(name.lower(), ["no"])[0].lower() not in _OFF), "")
+    if UNREAD in settings or settings.get("canonicalizehostname", ["no"])[0].lower() not in _OFF:
+        only_ssh = only_ssh or settings[UNREAD][0]
+        settings = settings_by_ssh(alias, options) or settings
     tokens = _tokens(alias, settings)
 
     def one(keyword: str, default: str = "") -> str:
@@ -110,7 +152,20 @@ def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key
         system_known_hosts=paths("globalknownhostsfile", "/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"),
         strictness={"true": "yes", "false": "no", "off": "no"}.get(strictness, strictness),
         hash_names=one("hashknownhosts").lower() in ("yes", "true"),
+        algorithms=tuple((keyword, one(keyword)) for keyword in _ALGORITHM_LISTS if one(keyword)),
+        options=tuple(options),
+        only_ssh=only_ssh or ("ControlPath" if any(map(os.path.exists, paths("controlpath"))) else ""),
     )
+
+
+def _option(keyword: str, value: str) -> list[str]:
+    flags = {"user": "-l", "port": "-p", "proxyjump": "-J"}
+    return [flags[keyword], value] if keyword in flags else [key_option(value)]
+
+
+def key_option(path: str) -> str:
+    """Unlike -i, this does not turn to ssh's default keys when the file is missing."""
+    return '-oIdentityFile="{}"'.format(path.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def _jump(config: Config, alias: str, chain: str, key: str | None, depth: int) -> Target | None:

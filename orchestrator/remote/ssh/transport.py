@@ -1,88 +1,113 @@
-"""Paramiko's transport, tuned for many connections. With userauth.py, the only code that uses Paramiko's internals."""
+"""Paramiko's transport, set up for one host. Only Paramiko's public interface is used."""
 
 import logging
+import os
+import queue
 import threading
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import paramiko
-from paramiko import Message
-from paramiko.common import CONNECTION_FAILED_CODE
+from paramiko import Message, common
 from paramiko.packet import Packetizer
 
-from orchestrator.remote.ssh.identities import strings
-from orchestrator.remote.ssh.known_hosts import CERTIFICATE, KnownHost, key_type
+from orchestrator.remote import workers
+from orchestrator.remote.ssh.known_hosts import KnownHost, key_type
+from orchestrator.remote.ssh.streams import Stream
+from orchestrator.remote.ssh.target import Target
 
 _WINDOW = 4 << 20  # 80 MB/s at 50 ms; it also bounds what one node can make us hold
 _CHEAP_KEX = "ecdh-sha2-nistp256"  # sshd has it from OpenSSL; its own curve25519 is several times slower
-_CHEAP_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr")
-_GLOBAL_REQUEST = b"\x50"
-_Base: Any = paramiko.Transport
+_ANSWERS = (common.MSG_USERAUTH_PK_OK, common.MSG_USERAUTH_FAILURE)
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or Python prints its tracebacks on stderr
 
 
-class _Packetizer(Packetizer):
+def strings(*values: bytes | str) -> bytes:
+    """Values as SSH sends them, each after its length."""
+    return b"".join(len(value).to_bytes(4, "big") + value for value in map(os.fsencode, values))
+
+
+class _Packets(Packetizer):
+    """Sees every message, and so learns what Paramiko has no call for."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self.answers: queue.SimpleQueue[int] | None = None  # set while `would_accept` waits
+        self.opened: dict[int, int] = {}  # a thread -> the last channel that it asked for
+        self.refusals: dict[int, str] = {}  # by channel
+
     def start_handshake(self, timeout: float) -> None:
         """The attempt has the time limit; Paramiko's would cost a thread."""
 
+    def send_message(self, data: Message) -> None:
+        if data.asbytes()[0] == common.MSG_CHANNEL_OPEN:
+            fields = Message(data.asbytes()[1:])
+            _kind, self.opened[threading.get_ident()] = fields.get_binary(), fields.get_int()
+        super().send_message(data)
 
-class Transport(_Base):  # type: ignore[misc]
-    def __init__(self, stream: Any, known: list[KnownHost]) -> None:
-        super().__init__(stream, default_window_size=_WINDOW, packetizer_class=_Packetizer)
-        self.farewell = ""
-        self._refusals: dict[int, str] = {}
-        self._opening = threading.local()
-        self._known = known
-        options = self.get_security_options()
-        options.kex = sorted(options.kex, key=lambda name: name != _CHEAP_KEX)
-        options.ciphers = sorted(options.ciphers, key=lambda name: (name not in _CHEAP_CIPHERS, "gcm" not in name))
+    def read_message(self) -> tuple[int, Message]:
+        kind, message = super().read_message()
+        if kind == common.MSG_CHANNEL_OPEN_FAILURE:  # Paramiko drops the reason, and mixes up simultaneous refusals
+            fields = Message(message.asbytes())
+            number, code = fields.get_int(), common.CONNECTION_FAILED_CODE.get(fields.get_int(), "Failed")
+            self.refusals[number] = f"{code}: {fields.get_binary().decode(errors='replace')}"
+        elif self.answers and kind in (*_ANSWERS, common.MSG_SERVICE_ACCEPT, common.MSG_USERAUTH_BANNER):
+            self.answers.put(kind)
+            return common.MSG_IGNORE, message
+        return kind, message
 
-    @property
-    def preferred_keys(self) -> tuple[str, ...]:
-        """A host has several keys, and shows the first kind that we list. It must be one that known_hosts has."""
-        kinds = {key_type(entry.blob) for entry in self._known if not entry.marker}
-        plain = [name for name in super().preferred_keys if not name.endswith(CERTIFICATE)]
-        known = [name for name in plain if ("ssh-rsa" if "rsa" in name else name) in kinds]
-        has_authority = any(entry.marker == "@cert-authority" for entry in self._known)
-        return tuple(dict.fromkeys([*(name + CERTIFICATE for name in plain if has_authority), *known, *plain]))
 
-    def ping(self) -> None:
-        """Make the server say something."""
-        self._send_user_message(Message(_GLOBAL_REQUEST + strings("keepalive@openssh.com") + b"\1"))
+class Transport(paramiko.Transport):
+    def __init__(self, stream: Stream, target: Target, known: list[KnownHost]) -> None:
+        socket_like: Any = stream
+        super().__init__(socket_like, default_window_size=_WINDOW, packetizer_class=_Packets)
+        assert isinstance(self.packetizer, _Packets)
+        self.stream, self._packets = stream, self.packetizer
+        self.auth_timeout = None  # type: ignore[assignment]  # the attempt has the time limit
+        kinds = {key_type(entry.blob) for entry in known if not entry.marker}
+        options, allowed = self.get_security_options(), target.allowed
+        options.kex = sorted(allowed("kexalgorithms", options.kex), key=lambda name: name != _CHEAP_KEX)
+        options.ciphers = sorted(allowed("ciphers", options.ciphers), key=lambda name: "gcm" not in name)
+        options.digests = allowed("macs", options.digests)
+        # A host has several keys, and shows the first kind that we list. It must be one that known_hosts has.
+        options.key_types = sorted(
+            allowed("hostkeyalgorithms", options.key_types),
+            key=lambda name: ("ssh-rsa" if "rsa" in name else name) not in kinds,
+        )
 
     def close(self) -> None:
         super().close()
-        self.sock.close()
-        for event in list(self.channel_events.values()):
-            event.set()
-        if self.auth_handler:
-            self.auth_handler.abort()
+        self.stream.close()
 
-    def forward(self, host: str, port: int, seconds: float) -> Any:
+    def would_accept(self, user: str, blob: bytes) -> bool:
+        """Asks about a public key without signing anything (RFC 4252, section 7)."""
+        key = strings(key_type(blob).replace("ssh-rsa", "rsa-sha2-512"), blob)
+        question = common.cMSG_USERAUTH_REQUEST + strings(user, "ssh-connection", "publickey") + b"\0" + key
+        answers = self._packets.answers = queue.SimpleQueue()
+        try:
+            for message in (common.cMSG_SERVICE_REQUEST + strings("ssh-userauth"), question):
+                self._packets.send_message(Message(message))
+            while self.is_active():
+                with suppress(queue.Empty):
+                    if (kind := answers.get(timeout=0.1)) in _ANSWERS:
+                        return kind == common.MSG_USERAUTH_PK_OK
+            raise EOFError
+        finally:
+            self._packets.answers = None
+
+    def forward(self, host: str, port: int, seconds: float) -> paramiko.Channel:
         """A channel to `host`. Raises ConnectionError with the server's reason, TimeoutError, or EOFError."""
-        self._opening.number = None
+        workers.start(partial(_ping, self))  # so that a dead jump host can be told from a dead node
         try:
             return self.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=seconds)
         except (paramiko.SSHException, OSError) as error:
-            if self._opening.number in self._refusals:
-                raise ConnectionError(self._refusals.pop(self._opening.number)) from error
+            if reason := self._packets.refusals.pop(self._packets.opened.get(threading.get_ident(), -1), None):
+                raise ConnectionError(reason) from error
             raise (TimeoutError() if self.is_active() else EOFError()) from error
 
-    def _next_channel(self) -> int:
-        number: int = super()._next_channel()
-        self._opening.number = number
-        return number
 
-    def _parse_channel_open_failure(self, message: Message) -> None:
-        """Paramiko drops the reason, and keeps one error for all the channels that are being opened."""
-        number, code = message.get_int(), message.get_int()
-        if number in self.channel_events:
-            reason = message.get_binary().decode(errors="replace")
-            self._refusals[number] = f"{CONNECTION_FAILED_CODE.get(code, 'Failed')}: {reason}"
-        super()._parse_channel_open_failure(
-            Message(number.to_bytes(4, "big") + code.to_bytes(4, "big") + strings("", ""))
-        )
-
-    def _parse_disconnect(self, message: Message) -> None:
-        message.get_int()
-        self.farewell = message.get_binary().decode(errors="replace")
+def _ping(transport: Transport) -> None:
+    with suppress(paramiko.SSHException, OSError, EOFError):
+        transport.global_request("keepalive@openssh.com")
