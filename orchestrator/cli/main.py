@@ -159,6 +159,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a command's time
     sys.setswitchinterval(0.05)  # every thread that waits for the GIL wakes this often, and there are hundreds
     atexit.register(gc.freeze)  # and there is nothing worth collecting on the way out
+    sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]  # optional for Paramiko, and a third of its import
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
