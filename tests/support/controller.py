@@ -3,6 +3,7 @@
 import functools
 import getpass
 import itertools
+import os
 
 import yaml
 
@@ -27,6 +28,8 @@ class Controller(Machine):
             "USER": getpass.getuser(),
             "LANG": "C.UTF-8",
         }
+        if "ORCH_TEST_PYTHONPATH" in os.environ:  # another version of a library
+            self.env["PYTHONPATH"] = os.environ["ORCH_TEST_PYTHONPATH"]
         self._defaults = defaults
         self._numbers = itertools.count(1)
 
