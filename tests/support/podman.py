@@ -13,8 +13,8 @@ from .sandbox import quote
 
 IMAGE = "localhost/trainer:latest"
 PROGRAMS = """
-    bash sh env cat ls sleep echo printf true false test id uname hostname pwd mkdir rm mv cp ln touch chmod head tail
-    tee tr cut sort wc seq date dirname basename readlink mktemp mkfifo setsid timeout grep sed printenv
+    bash sh env cat ls sleep echo printf true false test id uname hostname pwd mkdir rm mv cp ln touch chmod chown head
+    tail tee tr cut sort wc seq date dirname basename readlink mktemp mkfifo setsid timeout grep sed printenv
 """.split()
 # What a venv with torch needs of the system, when it is mounted as a volume.
 LIBRARIES = "libstdc++.so.6 libgcc_s.so.1 libm.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1".split()
@@ -51,9 +51,7 @@ def enable(hosts, image=IMAGE):
 def add_image(hosts, name, python=True):
     """Import an image with bash, the common tools and, unless `python` is false, python3."""
     hosts = list(hosts)
-    archive = hosts[0].sandbox.folder / f"image-{python}.tar"
-    if not archive.exists():
-        _write_archive(archive, python)
+    archive = image_archive(hosts[0], python)
     command = f"podman import -q --change 'ENV PATH=/usr/local/bin:/usr/bin:/bin' {quote(archive)} {quote(name)}"
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda host: host.run(command, root=True), hosts))
@@ -73,6 +71,14 @@ def publish(cluster, name="trainer:latest"):
     add_image([first], image, python=False)
     first.run(f"podman push -q {image} && podman rmi {image}", root=True)
     return image
+
+
+def image_archive(host, python):
+    """The image's files, packed once for each cluster."""
+    path = host.sandbox.folder / f"image-{python}.tar"
+    if not path.exists():
+        _write_archive(path, python)
+    return path
 
 
 def _write_archive(path, python):
