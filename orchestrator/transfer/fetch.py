@@ -11,6 +11,7 @@ from orchestrator.errors import NodeError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.node.files import drafts, trees
 from orchestrator.node.protocol import Refusal
+from orchestrator.node.protocol.commands import Container
 from orchestrator.node.protocol.files import Entry, ListFiles
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
@@ -27,14 +28,16 @@ class Fetched:
     unreadable: tuple[str, ...]
 
 
-def fetch(fleet: Fleet, path: str, out: Path, reporter: Reporter = QUIET) -> Outcomes[Fetched | None]:
+def fetch(
+    fleet: Fleet, path: str, out: Path, reporter: Reporter = QUIET, container: Container | None = None
+) -> Outcomes[Fetched | None]:
     """`path` starts at each node's workdir, and lands in `out/NODE/`. None is for a node that has no such path."""
     progress, turns = CopyProgress(reporter), threading.Semaphore(AT_ONCE)
 
     def one(session: Session) -> Fetched | None:
         try:
             with turns:
-                return _fetch(session, path, out, progress)
+                return _fetch(session, path, out, progress, container)
         except OSError as error:
             raise NodeError(session.name, f"cannot write {error.filename}: {error.strerror}") from None
         except (Refusal, ValueError, IndexError, OverflowError, zlib.error) as error:
@@ -44,9 +47,11 @@ def fetch(fleet: Fleet, path: str, out: Path, reporter: Reporter = QUIET) -> Out
         return fleet.each(one)
 
 
-def _fetch(session: Session, path: str, out: Path, progress: CopyProgress) -> Fetched | None:
+def _fetch(
+    session: Session, path: str, out: Path, progress: CopyProgress, container: Container | None
+) -> Fetched | None:
     contents = os.path.basename(path) in ("", ".", "..")
-    listed = session.ask(ListFiles(session.node.workdir, path, contents))
+    listed = session.ask(ListFiles(session.node.workdir, path, contents, container))
     if listed is None:
         return None
     for _, entry in listed:

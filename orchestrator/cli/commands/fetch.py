@@ -12,7 +12,7 @@ from orchestrator.errors import InputError, NodeError, NotReady, OrchError
 from orchestrator.hosts import fold
 from orchestrator.inventory import workdir
 from orchestrator.inventory.load import load
-from orchestrator.inventory.model import Node
+from orchestrator.inventory.model import Container, Node
 from orchestrator.inventory.select import select
 from orchestrator.remote.fleet import Fleet
 from orchestrator.run import lookup
@@ -46,7 +46,7 @@ def command(
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out: {out} is not a folder")
     with options.contact(accept_new, ask_pass) as contact:
-        run_id, nodes = _nodes(run, inventory, contact)
+        run_id, nodes, container = _nodes(run, inventory, contact)
         reached = contact.reach(select(nodes, ",".join(node) if node else None, flag="--node"))
         errors = {name: error for name, error in reached.items() if isinstance(error, NodeError)}
         fleet = Fleet(session for session in reached.values() if not isinstance(session, NodeError))
@@ -54,7 +54,7 @@ def command(
             raise NotReady("no node can be reached", problems=errors.values())
         was_there = _DEFAULT_FOLDER.exists()
         try:
-            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter)
+            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter, container)
         finally:
             if not out and not was_there and _DEFAULT_FOLDER.is_dir():
                 (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")  # or `sync: [.]` would send it all back
@@ -68,16 +68,23 @@ def command(
     _conclude(path, found, list(errors.values()))
 
 
-def _nodes(reference: str | None, inventory: str | None, contact: Contact) -> tuple[str | None, Sequence[Node]]:
-    """The run's id and nodes. Before there is any run, the inventory's nodes."""
+def _nodes(
+    reference: str | None, inventory: str | None, contact: Contact
+) -> tuple[str | None, Sequence[Node], Container | None]:
+    """The run's id, nodes and container. Before there is any run, the inventory's."""
     if reference is not None:
         run = lookup.find(reference, inventory, contact)
     elif runs := lookup.candidates(inventory, contact):
         run = runs[-1]
     else:
-        return None, workdir.filled(load(inventory)).active
+        cluster = workdir.filled(load(inventory))
+        return None, cluster.active, cluster.job.container
     used = {name for attempt in run.attempts() for name in attempt.names}
-    return run.id, [node for node in run.cluster.nodes if node.name in used] or run.cluster.active
+    return (
+        run.id,
+        [node for node in run.cluster.nodes if node.name in used] or run.cluster.active,
+        run.cluster.job.container,
+    )
 
 
 def _to_json(name: str, result: Fetched | None, error: NodeError | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from shlex import quote
 from typing import Annotated
@@ -14,7 +15,7 @@ import typer
 from orchestrator.cli import options
 from orchestrator.cli.views import console
 from orchestrator.errors import InputError, NodeError, NotReady
-from orchestrator.node.protocol.commands import PrepareShell
+from orchestrator.node.protocol.commands import LeaveShell, PrepareShell
 from orchestrator.remote.ssh.openssh import destination
 from orchestrator.run import execute
 
@@ -63,6 +64,8 @@ def command(
             console.reporter.note(f"{found.name} is this machine, so no port is forwarded.")
         signal.signal(signal.SIGINT, lambda *_: None)  # it is the shell's
         code = subprocess.run(argv).returncode
+        with suppress(NodeError):
+            session.ask(LeaveShell())
     raise typer.Exit(code if code >= 0 else 128 - code)
 
 

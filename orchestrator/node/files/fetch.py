@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 
 from ..protocol import Refusal
 from ..protocol.files import Entry, ListFiles, SendFiles
 from ..rpc.helper import Call
+from ..runtime import ownership
 from . import trees
 
 
 def listing(call: Call, request: ListFiles) -> list[tuple[str, Entry]] | None:
     found, path = [], request.path
+    before_pattern = re.sub(r"[^/]*[*?[].*", "", path)
+    ownership.reclaim(request.container, [trees.absolute(request.workdir, before_pattern)])
     sources = _sources(request.workdir, path)
     for source in sources:
         name = "" if request.contents and os.path.isdir(source) else os.path.basename(os.path.normpath(source))

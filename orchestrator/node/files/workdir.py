@@ -28,6 +28,7 @@ from ..protocol.snapshots import (
     SurveyWorkdir,
 )
 from ..rpc.helper import Call
+from ..runtime import ownership
 from ..supervise import claims, store
 from . import drafts, sync, trees, users
 from .cache import Cache, Put
@@ -80,6 +81,7 @@ _visit: _Visit  # a helper serves one launch at a time
 def open_(call: Call, request: OpenWorkdir) -> Opened:
     global _visit
     _visit = visit = _Visit(call.state_dir, request)
+    ownership.reclaim(None, [visit.root], deep=False)
     try:
         visit.make(visit.root)
     except OSError as error:
@@ -98,6 +100,7 @@ def open_(call: Call, request: OpenWorkdir) -> Opened:
 def survey(call: Call, request: SurveyWorkdir) -> Needs:
     visit, snapshot = _visit, request.snapshot
     visit.found = found = _Findings(request, visit.cache.ledger(visit.root))
+    sync.reclaim(visit.root, [*found.ledger, *(item.entry.path for item in snapshot.items)])
     found.dropped = set() if request.untouched else _dropped(visit, snapshot)
     for index, item in enumerate(snapshot.items):
         if call.cancelled.is_set():

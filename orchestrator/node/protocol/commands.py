@@ -67,8 +67,29 @@ class PrepareShell(Question[str]):
 
 
 @dataclass(frozen=True)
-class PrepareImage(Request[str, Outlet]):
-    """Pull it if it is missing, and try it. The reply is a warning, or empty."""
+class LeaveShell(Question[None]):
+    """That shell has ended."""
+
+    op = "runtime.terminal.leave"
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    contents: str  # a digest of its layers, variables and user
+
+
+@dataclass(frozen=True)
+class Prepared:
+    image: Image
+    warning: str  # of a limit that the engine cannot grant
+    left_out: Tuple[str, ...]  # the node's NCCL files and variables that the container goes without
+    lacks_chown: bool  # and needs it, to give its files to the login
+
+
+@dataclass(frozen=True)
+class PrepareImage(Request[Prepared, Outlet]):
+    """Pull it if it is missing, and try it."""
 
     op = "runtime.commands.prepare"
     container: Container

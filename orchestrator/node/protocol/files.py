@@ -5,6 +5,7 @@ from enum import Enum
 from typing import List, NamedTuple, Optional, Tuple
 
 from . import Question, Request
+from .commands import Container
 
 Folder = Tuple[Optional[str], ...]  # each part starts at the one before, and the first at the home
 
@@ -34,12 +35,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
-    """What `path` names, each with where it is; None if there is no such path."""
+    """What `path` names, each with where it is; None if there is no such path. What a container wrote is reclaimed."""
 
     op = "files.fetch.listing"
     workdir: Optional[str]
     path: str
     contents: bool  # leaves out a folder's own name
+    container: Optional[Container] = None  # the run's; see `ownership.reclaim`
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Sequence
 
-from ..protocol.commands import Environment, Login, Outlet, PrepareImage, ReadLogin, RunCommand
+from ..protocol.commands import Environment, Login, Outlet, Prepared, PrepareImage, ReadLogin, RunCommand
 from ..rpc.helper import Call
 from ..secrets import Masker
-from . import engines, processes, shell
+from . import engines, ownership, processes, shell
 
 _GRACE = 3.0
 
@@ -20,11 +21,13 @@ def run(call: Call, request: RunCommand) -> int | None:
         call.cancel()  # ends the feeding thread
 
 
-def prepare(call: Call, request: PrepareImage) -> str:
-    def pull(engine: str, image: str) -> bool:
-        return execute(call, RunCommand((engine, "pull", image), Environment()), call.emit) == 0
+def prepare(call: Call, request: PrepareImage) -> Prepared:
+    def pull(command: Sequence[str]) -> bool:
+        return execute(call, RunCommand(tuple(command), Environment()), call.emit) == 0
 
-    return engines.settle(request.container, pull).warning
+    setup = engines.settle(request.container, pull)
+    given = setup.provisions
+    return Prepared(setup.image, setup.warning, tuple(given.left_out), given.is_other_user and not given.has_chown)
 
 
 def login(call: Call, request: ReadLogin) -> Login:
@@ -58,4 +61,6 @@ def execute(call: Call, request: RunCommand, hear: processes.Hear) -> int | None
                 hear(outlet, masker.held)
     finally:
         process.close()
+        if process.inside:
+            ownership.finish(process.marker, ownership.AFTER_COMMAND)
     return code

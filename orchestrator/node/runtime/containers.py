@@ -9,13 +9,17 @@ from __future__ import annotations
 import json
 import os
 import time
+from shlex import quote
 from typing import Sequence
 
 from .. import convert, shipping
-from ..protocol.commands import Container, StackDump
-from . import engines, processes
+from ..protocol import Refusal
+from ..protocol.commands import Container, Environment, StackDump
+from . import engines, ownership, processes, provisions
+from .mounts import Mount, is_below
 
 LABEL = "orch.marker"
+VENVS, VENVS_IN_IMAGE = "~/.cache/orch/venvs", "/orch-venvs"
 # Sets `found` to the other processes that carry the marker $0, and their descendants.
 _FIND = r"""
 find_marked() {
@@ -88,23 +92,60 @@ def workdir(container: Container, wanted: str | None) -> str | None:
     return os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(wanted or "~")))
 
 
-def _workdir_volume(container: Container, wanted: str | None) -> list[str]:
-    folder = workdir(container, wanted) or "/"
-    targets = [volume.split(":")[1].rstrip("/") for volume in container.volumes if ":" in volume]
-    if folder == "/" or not os.path.isdir(folder) or any(f"{folder}/".startswith(f"{target}/") for target in targets):
-        return []
-    return [f"--volume={folder}:{folder}"]
+class Start:
+    """How to start a bash in the environment's container. Raises Refusal."""
 
+    def __init__(self, environment: Environment, marker: str) -> None:
+        assert environment.container
+        self._container, self._marker = environment.container, marker
+        self._setup = setup = engines.settle(self._container)
+        self.engine = setup.engine
+        self.lines: list[str] = []  # for the start of its script
+        self._mounts: list[Mount] = []
+        folder = workdir(self._container, environment.workdir) or "/"
+        if not self._container.name:
+            self._provide(environment, folder)
+        if os.getuid():  # or git, as root, would refuse a repository that the job cloned and the login now owns
+            self.lines.append(f"[ $UID != 0 ] || export SUDO_UID={os.getuid()} SUDO_GID={os.getgid()}")
+        within = [  # the workdir may be the login's own, on a volume that is not
+            each._replace(source=each.source + folder[len(each.target) :])
+            for each in setup.mounts
+            if is_below(folder, each.target)
+        ]
+        ownership.begin(marker, setup, [*setup.mounts, *within, *self._mounts])
 
-def start_arguments(
-    container: Container, folder: str | None, marker: str, bash: Sequence[str], flags: Sequence[str] = ()
-) -> list[str]:
-    """The engine's command line for a bash with these arguments."""
-    setup, mark = engines.settle(container), f"--env={processes.MARKER}={marker}"
-    if container.name:
-        return [setup.engine.path, "exec", "-i", *flags, mark, container.name, "bash", *bash]
-    own = [mark, f"--label={LABEL}={marker}", *_workdir_volume(container, folder), "--entrypoint=bash"]
-    return [setup.engine.path, "run", "--rm", "-i", *flags, *setup.flags, *own, str(container.image), *bash]
+    def _provide(self, environment: Environment, folder: str) -> None:
+        given, taken = self._setup.provisions, [mount.target for mount in self._setup.mounts]
+
+        def is_free(path: str) -> bool:
+            return not any(is_below(path, target) for target in taken)
+
+        if folder != "/" and os.path.isdir(folder) and is_free(folder):
+            self._mounts.append(Mount(folder, folder))
+            taken.append(folder)
+        wanted = [*given.mounts, *provisions.files_named_by(environment.env)]
+        if environment.packages is not None:
+            os.makedirs(os.path.expanduser(VENVS), exist_ok=True)
+            wanted.append(Mount(os.path.expanduser(VENVS), VENVS_IN_IMAGE))
+        self._mounts += {mount.target: mount for mount in wanted if is_free(mount.target)}.values()
+        self.lines += [
+            f"printf %s {quote(text)} >{quote(path)}" for path, text in given.copies.items() if is_free(path)
+        ]
+
+    def argv(self, bash: Sequence[str], flags: Sequence[str] = ()) -> list[str]:
+        """The engine's command line for a bash with these arguments."""
+        container, mark = self._container, f"--env={processes.MARKER}={self._marker}"
+        if container.name:
+            return [*self.engine.argv, "exec", "-i", *flags, mark, container.name, "bash", *bash]
+        own = [mark, f"--label={LABEL}={self._marker}", *(mount.flag for mount in self._mounts)]
+        own += [f"--env={name}={path}" for name, path in self._setup.provisions.variables.items()]
+        flags = ["--rm", "-i", *flags, *self._setup.flags, *own, "--entrypoint=bash"]
+        return [*self.engine.argv, "run", *flags, str(container.image), *bash]
+
+    def staying(self, bash: Sequence[str]) -> tuple[ContainerProcesses, list[str]]:
+        """The same, under a first process that stays for all the others."""
+        argv = self.argv(["--norc", "-c", _FIND + _STAY, self._marker, *bash])
+        return ContainerProcesses(self.engine.command, self._marker, self._container.name), argv
 
 
 class ContainerProcesses:
@@ -113,15 +154,8 @@ class ContainerProcesses:
     def __init__(self, engine: str, marker: str, name: str | None) -> None:
         self._engine, self._marker, self._name = engines.ContainerEngine(engine), marker, name
 
-    @classmethod
-    def start_command(
-        cls, container: Container, folder: str | None, marker: str, bash_arguments: Sequence[str]
-    ) -> tuple[ContainerProcesses, list[str]]:
-        argv = start_arguments(container, folder, marker, ["--norc", "-c", _FIND + _STAY, marker, *bash_arguments])
-        return cls(argv[0], marker, container.name), argv
-
     def to_record(self) -> tuple[str, str, str | None]:
-        return self._engine.path, self._marker, self._name
+        return self._engine.command, self._marker, self._name
 
     def signal(self, name: str) -> int:
         """Returns how many processes there were."""
@@ -135,13 +169,18 @@ class ContainerProcesses:
             self._engine.ask("rm", "--force", *ids)
 
     def stop(self, grace: float | None) -> None:
-        """TERM, then KILL after the grace, and no container is left."""
+        """TERM, then KILL after the grace, and no container is left. Raises Refusal if this user may not ask."""
+        works, complaint = self._engine.ask("ps", "--quiet")
+        if not works and engines.is_denial(complaint):
+            fix = f"Let this user run {self._engine.command} again, or remove the container labelled {LABEL}."
+            raise Refusal(f"its container cannot be stopped: {complaint}", fix)
         deadline = time.monotonic() + (float("inf") if grace is None else grace)
         left = self.signal("TERM")
         while left and time.monotonic() < deadline:
             time.sleep(0.3)
             left = self.signal("0")
         self.remove()
+        ownership.finish(self._marker, ownership.AFTER_JOB)
 
     def stacks(self) -> list[StackDump]:
         program = shipping.program(os.path.dirname(shipping.__file__), _STACK_MODULES, _COLLECT_STACKS)

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import os
 import signal
-from dataclasses import replace
+import time
 from shlex import quote
 from typing import Sequence
 
 from .. import shipping
 from ..protocol import Refusal
-from ..protocol.commands import Container, Environment
+from ..protocol.commands import Environment
 from . import containers, login, processes, prompt
 
 ENGINE_FAILED = 125
-_VENVS, _VENVS_IN_IMAGE = "~/.cache/orch/venvs", "/orch-venvs"
 BASH_ARGUMENTS = ["--norc", "-c", 'IFS= read -r -d "" orch_script; eval "$orch_script"', "bash"]
 # Only a line of `setup` itself counts as its failure, not a line of a file that it sources.
 _ON_SETUP_ERROR = """orch_status=$?; if [ -z "${BASH_SOURCE[0]-}" ]; then
@@ -53,22 +52,13 @@ def setup_lines(environment: Environment, command: str | Sequence[str]) -> list[
 def venv_lines(environment: Environment, on_failure: str = "exit") -> list[str]:
     if environment.packages is None:
         return []
-    folder = _VENVS_IN_IMAGE if environment.container and environment.container.image else _VENVS
+    folder = containers.VENVS_IN_IMAGE if environment.container and environment.container.image else containers.VENVS
     call = f"from orch_shipped.venvs import main; main({folder!r}, {environment.packages!a}, {environment.builds})"
     program = "import sys; del sys.path[0]\n" + shipping.program(os.path.dirname(__file__), ["venvs"], call)
     return [
         f"orch_venv=$(python3 - <<<{quote(program)}) || {on_failure}",
         '[ -z "$orch_venv" ] || export VIRTUAL_ENV=$orch_venv PATH=$orch_venv/bin:$PATH',
     ]
-
-
-def container_of(environment: Environment) -> Container | None:
-    """The venvs of an image are kept on the node."""
-    container = environment.container
-    if not container or not container.image or environment.packages is None:
-        return container
-    os.makedirs(os.path.expanduser(_VENVS), exist_ok=True)
-    return replace(container, volumes=(*container.volumes, f"{_VENVS}:{_VENVS_IN_IMAGE}"))
 
 
 def command_line(command: str | Sequence[str]) -> str:
@@ -86,8 +76,16 @@ class Shell(processes.Child):
             raise Refusal("the command, `setup` or a variable holds a NUL character, which no program can receive")
         self.marker = marker
         self.inside: containers.ContainerProcesses | None = None
-        container = container_of(environment)
-        argv, env = self._in_container(container, environment.workdir) if container else self._on_node(BASH_ARGUMENTS)
+        if not environment.container:
+            argv, env = self._on_node(BASH_ARGUMENTS)
+        else:
+            env = login.environment()  # unmarked: what the client leaves behind is the engine's, and shared
+            try:
+                start = containers.Start(environment, marker)
+                self.inside, argv = start.staying(BASH_ARGUMENTS)
+                script = "\n".join([*start.lines, ""]).encode("utf-8", "surrogateescape") + script
+            except Refusal as refusal:  # it ends as an engine's own refusal does, so callers have one case to handle
+                argv, env = self._on_node(["--norc", "-c", f'echo "$0" >&2; exit {ENGINE_FAILED}', str(refusal)])
         super().__init__([os.path.basename(argv[0]), *argv[1:]], env, argv[0])
         self.write(script + b"\0")
 
@@ -98,19 +96,14 @@ class Shell(processes.Child):
             raise Refusal("bash is not installed", "Install bash: commands and `setup` run in it.")
         return [bash, *arguments], env
 
-    def _in_container(self, container: Container, workdir: str | None) -> tuple[list[str], dict[str, str]]:
-        try:
-            self.inside, argv = containers.ContainerProcesses.start_command(
-                container, workdir, self.marker, BASH_ARGUMENTS
-            )
-        except Refusal as refusal:  # it ends as an engine's own refusal does, so that callers have one case to handle
-            return self._on_node(["--norc", "-c", f'echo "$0" >&2; exit {ENGINE_FAILED}', str(refusal)])
-        return argv, login.environment()  # unmarked: what the client leaves behind is the engine's, and shared
-
     def terminate(self, grace: float) -> None:
         if not self.inside:
             processes.terminate(lambda: processes.marked(self.marker, {self.pid: self.started}), grace)
             return
         self.inside.stop(grace)
-        processes.send([self.pid], signal.SIGKILL)
-        self.inside.remove()  # in case the engine was still creating it
+        for _ in range(20):  # the engine may still be creating it, and a client under sudo cannot be killed
+            processes.send([self.pid], signal.SIGKILL)
+            self.inside.remove()
+            if self.pid not in processes.table():
+                break
+            time.sleep(0.2)

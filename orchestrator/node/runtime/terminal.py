@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import shutil
 import tempfile
 from shlex import join, quote
 
-from ..protocol.commands import PrepareShell
+from ..protocol.commands import LeaveShell, PrepareShell
 from ..rpc.helper import Call
-from . import containers, login, shell
+from . import containers, login, ownership, shell
 
 _SCRIPT = "ORCH_SCRIPT"
+_MARKER = os.urandom(8).hex()  # a helper serves one shell
 
 
 def prepare(call: Call, request: PrepareShell) -> str:
     environment, command = request.environment, request.command
+    start = containers.Start(environment, _MARKER) if environment.container else None
     lines = [
         f"unset {_SCRIPT}",
+        *(start.lines if start else ()),
         *shell.enter_lines(environment),
         *shell.setup_lines(environment, command or ""),
         *shell.venv_lines(environment),
@@ -28,15 +32,34 @@ def prepare(call: Call, request: PrepareShell) -> str:
     variables = {**login.environment(), _SCRIPT: "\n".join(lines)}
     variables.pop("TERM", None)
     argv = ["bash", "--norc", "-c", f'eval "${_SCRIPT}"']
-    if container := shell.container_of(environment):
-        flags = [f"--env={_SCRIPT}", "--env=TERM", *["-t"][: request.has_terminal]]
-        argv = containers.start_arguments(container, environment.workdir, os.urandom(8).hex(), argv[1:], flags)
     folder = tempfile.mkdtemp(prefix="orch-shell-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    remove = f"rm -rf {quote(folder)}"
+    first, call_with = remove, "exec"
+    if start:
+        passing = f"--env={_SCRIPT}"
+        if start.engine.sudo:  # it drops the variable, so the file stays while the shell does
+            _write(f"{folder}/variables", f"{_SCRIPT}={_on_one_line(variables.pop(_SCRIPT))}")
+            passing = f"--env-file={folder}/variables"
+            first, call_with = f"trap {quote(remove)} EXIT; trap exit HUP INT TERM", "command"
+        argv = start.argv(argv[1:], [passing, "--env=TERM", *["-t"][: request.has_terminal]])
     exports = [f"export {name}={quote(value)}" for name, value in variables.items() if name.isidentifier()]
-    with open(f"{folder}/enter", "w", encoding="utf-8", errors="surrogateescape") as script:
-        script.write("\n".join([f"rm -r {quote(folder)}", *exports, f"exec {join(argv)}", ""]))
+    _write(f"{folder}/enter", "\n".join([first, *exports, f"{call_with} {join(argv)}"]))
     return f"{folder}/enter"
+
+
+def leave(call: Call, request: LeaveShell) -> None:
+    ownership.finish(_MARKER, ownership.AFTER_JOB)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
+        file.write(text + "\n")
+
+
+def _on_one_line(script: str) -> str:
+    escaped = re.sub(rb"[^ -~]|['\\]", lambda byte: b"\\x%02x" % byte[0][0], script.encode("utf-8", "surrogateescape"))
+    return f"eval $'{escaped.decode()}'"
 
 
 def _prompt(env: dict[str, str]) -> str:

@@ -11,7 +11,7 @@ from typing import Callable
 from ..protocol.commands import StackDump
 from ..protocol.ranks import RankNews
 from ..protocol.runs import Spec
-from ..runtime import processes, shell
+from ..runtime import ownership, processes, shell
 from ..secrets import Masker
 from ..threads import in_background
 from . import arming, logfile
@@ -208,6 +208,7 @@ class ContainedJob(JobProcesses):
         if self.shell.inside:
             self.shell.inside.remove()
         if client_gone:
+            ownership.finish(self.shell.marker, ownership.AFTER_JOB)
             self._removed = True
         elif processes.start_time(self.shell.pid) == self.shell.started:
             processes.send([self.shell.pid], signal.SIGKILL)

@@ -1,0 +1,143 @@
+"""What a container gets from the node unasked: the model hubs' caches, and the collective library's settings.
+
+The image's trial says where it looks for these and what it has there. Nothing of the image's own is covered.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import Mapping, NamedTuple
+
+from .. import sysfs
+from . import login
+from .mounts import Mount
+
+# Each library's variable, and where it looks without one.
+_CACHES = {
+    "HF_HOME": "${XDG_CACHE_HOME:-$HOME/.cache}/huggingface",
+    "HF_HUB_CACHE": "${HUGGINGFACE_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/hub}",
+    "MODELSCOPE_CACHE": "$HOME/.cache/modelscope",
+    "TORCH_HOME": "${XDG_CACHE_HOME:-$HOME/.cache}/torch",
+}
+_CONFS = ("/etc/nccl.conf", "/etc/rccl.conf", "~/.nccl.conf", "~/.rccl.conf")
+_NAME_A_FILE = ("NCCL_CONF_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
+_DEFAULT_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
+# Without the plugin that such a line asks for, the library fails where it would have found its own way.
+_NEEDS_PLUGIN = r"(?mi)^NCCL_NET=(?!(IB|Socket)\s*$)"
+_NO_SETTINGS = ("NCCL_DEBUG", "NCCL_HOME", "NCCL_ROOT", "NCCL_VERSION", "NCCL_INCLUDE", "NCCL_LIB", "RCCL_HOME")
+# Bash builtins only. The engine makes a mount's missing parents as root, which would close ~/.cache to another user.
+_TRIAL = r"""
+say() { printf '%s\0%s\0' "$@"; }
+cache() {
+    local has=("$2"/*)
+    [[ $2 = /* && ! -e ${has[0]} && -w /orch-trial/$1 && ($UID = 0 || -d ${2%/*} || ! -w $HOME) ]] && say "$1" "$2"
+}
+conf() {
+    say "path $1" "$2"
+    if [ -f "$2" ]; then say "text $1" "$(<"$2")"; elif [ -w "${2%/*}/" ]; then say "writable $1" yes; fi
+}
+printf '\0orch-trial\0'
+say uid $UID
+type chown &>/dev/null && say chown yes
+for name in "${!NCCL_@}" "${!RCCL_@}"; do say "$name" set; done
+"""
+TRIAL = "\n".join(
+    [
+        _TRIAL,
+        *(f'cache {name} "${{{name}:-{default}}}"' for name, default in _CACHES.items()),
+        *(f"conf '{path}' {path}" for path in _CONFS),
+        "exit 0",
+    ]
+)
+
+
+class Provisions(NamedTuple):
+    uid: int  # the container's user
+    has_chown: bool
+    mounts: list[Mount]
+    copies: dict[str, str]  # path -> text; written rather than mounted, so that `setup` may edit them
+    variables: dict[str, str]
+    left_out: list[str]  # the node's files and variables that the container goes without
+
+    @property
+    def is_other_user(self) -> bool:
+        """Whether its files may be closed to the login."""
+        return os.getuid() not in (0, self.uid)
+
+
+def cache_folders() -> dict[str, str]:
+    """Where the login's own jobs would keep each cache. They are made here, or the engine would make them as root."""
+    env = login.environment()
+    base = env.get("XDG_CACHE_HOME") or "~/.cache"
+    hugging_face = env.get("HF_HOME") or f"{base}/huggingface"
+    hub = env.get("HUGGINGFACE_HUB_CACHE") or f"{hugging_face}/hub"
+    folders = {}
+    for name, default in zip(_CACHES, (hugging_face, hub, "~/.cache/modelscope", f"{base}/torch")):
+        folder = os.path.expanduser(env.get(name) or default)
+        with suppress(OSError):
+            if os.path.isabs(folder) and ":" not in folder:
+                os.makedirs(folder, exist_ok=True)
+                folders[name] = folder
+    return folders
+
+
+def trial_flags(caches: Mapping[str, str]) -> list[str]:
+    """The trial writes nothing, and only asks whether it could: NFS may refuse root."""
+    return [Mount(folder, f"/orch-trial/{name}").flag for name, folder in caches.items()]
+
+
+def choose(output: str, caches: Mapping[str, str], is_running: bool = False) -> Provisions:
+    """From the output of TRIAL. A running container can be given nothing."""
+    fields = output.partition("\0orch-trial\0")[2].split("\0")
+    said, env = dict(zip(fields[::2], fields[1::2])), login.environment()
+    places = {os.path.normpath(said[name]): folder for name, folder in caches.items() if name in said}
+    mounts = [
+        Mount(folder, place)
+        for place, folder in places.items()
+        if places.get(os.path.dirname(place)) != os.path.dirname(folder)  # it comes with its parent
+    ]
+    copies, left_out = {}, []
+    for conf in _CONFS:
+        source, target = os.path.expanduser(conf), os.path.normpath(said.get(f"path {conf}", "."))
+        text, own = _settings_in(source), said.get(f"text {conf}")
+        if not text or (own or "").strip() == text:
+            continue
+        if is_running or own is not None or re.search(_NEEDS_PLUGIN, text):
+            left_out.append(conf)
+            continue
+        if f"writable {conf}" in said:
+            copies[target] = text + "\n"
+        else:
+            mounts.append(Mount(source, target, writable=False))
+        mounts += files_named_by(_variables_in(text))
+    lacking = {name: value for name, value in env.items() if _is_setting(name) and name not in said}
+    variables = {name: lacking[name] for name in _NAME_A_FILE if name in lacking and not is_running}
+    if os.path.isfile(_DEFAULT_TOPOLOGY):
+        mounts.append(Mount(_DEFAULT_TOPOLOGY, _DEFAULT_TOPOLOGY, writable=False))
+    left_out += sorted(lacking.keys() - variables.keys())
+    mounts += files_named_by(variables)
+    return Provisions(int(said.get("uid", 0)), "chown" in said, mounts, copies, variables, left_out)
+
+
+def files_named_by(variables: Mapping[str, str]) -> list[Mount]:
+    """The node's files that these variables name, and those that NCCL_CONF_FILE names in its turn."""
+    in_conf = _variables_in(_settings_in(variables.get("NCCL_CONF_FILE", "")))
+    paths = [each.get(name, "") for each in (variables, in_conf) for name in _NAME_A_FILE]
+    found = [os.path.normpath(path) for path in paths if os.path.isabs(path) and ":" not in path]
+    return [Mount(path, path, writable=False) for path in found if os.path.isfile(path)]
+
+
+def _is_setting(name: str) -> bool:
+    return name.startswith(("NCCL_", "RCCL_")) and not name.startswith(_NO_SETTINGS)
+
+
+def _settings_in(path: str) -> str:
+    """A file's text, if it sets anything."""
+    text = sysfs.text(path) if os.path.isfile(path) else ""
+    return text if re.search(r"(?m)^\w+=", text) and "\0" not in text else ""
+
+
+def _variables_in(text: str) -> dict[str, str]:
+    return dict(reversed(re.findall(r"(?m)^(\w+)=(.*?)\s*$", text)))  # the first line wins
