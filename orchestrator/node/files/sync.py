@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 from contextlib import closing, suppress
-from typing import List
+from typing import Iterable, List
 
 from ..convert import from_json
 from ..protocol import Refusal
 from ..protocol.files import ClaimFolder, CompareFiles, Differences, Entry, Piece, RefreshFolders, WriteFiles
 from ..rpc.helper import Call
+from ..runtime import ownership
 from . import drafts, trees
 from .trees import FILE, FOLDER, LINK
 
 
 def claim(call: Call, request: ClaimFolder) -> None:
     root = trees.absolute(*request.folder)
+    ownership.reclaim(None, [root], deep=False)
     try:
         os.makedirs(root, exist_ok=True)
     except OSError as error:
@@ -31,6 +33,7 @@ def claim(call: Call, request: ClaimFolder) -> None:
 
 def compare(call: Call, request: CompareFiles) -> Differences:
     root, found = trees.absolute(*request.folder), Differences()
+    reclaim(root, (entry.path for entry in request.entries))
     lists = {"send": found.send, "doubt": found.send, "adjust": found.adjust, "kept": found.kept, "same": []}
     for index, theirs in enumerate(request.entries):
         if call.cancelled.is_set():
@@ -42,6 +45,11 @@ def compare(call: Call, request: CompareFiles) -> Differences:
         else:
             lists[word].append(index)
     return found
+
+
+def reclaim(root: str, paths: Iterable[str]) -> None:
+    """A container may have written where these files go. The rest of the folder, perhaps a home, is not searched."""
+    ownership.reclaim(None, [os.path.join(root, top) for top in {path.partition("/")[0] for path in paths}])
 
 
 def verdict(root: str, place: str, theirs: Entry) -> str:

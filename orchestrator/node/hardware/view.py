@@ -86,7 +86,8 @@ def _ask_shell(call: Call, environment: Environment, verbs: bool) -> Surrounding
     ]
     said = {outlet: bytearray() for outlet in Outlet}
     limit = _CONTAINER_LIMIT if environment.container else _HOST_LIMIT
-    request = RunCommand("\n".join(script), Environment(container=environment.container), limit)
+    conf = {name: value for name, value in environment.env.items() if name == "NCCL_CONF_FILE"}  # so that it is mounted
+    request = RunCommand("\n".join(script), Environment(env=conf, container=environment.container), limit)
     code = commands.execute(call, request, lambda outlet, data: said[outlet].extend(data))
     stdout, stderr = (data.decode("utf-8", "replace") for data in said.values())
     fields = stdout.partition("\0orch-view\0")[2].split("\0")

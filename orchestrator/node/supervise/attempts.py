@@ -140,7 +140,7 @@ def _end_container(files: AttemptFiles, request: Stop) -> None:
     assert request.container
     with suppress(Refusal):  # no engine, no container
         engine = engines.working_engine(request.container)
-        containers.ContainerProcesses(engine.path, files.marker, request.container.name).stop(request.grace)
+        containers.ContainerProcesses(engine.command, files.marker, request.container.name).stop(request.grace)
 
 
 def holdings(call: Call, request: ListRuns) -> Holdings:
