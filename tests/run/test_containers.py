@@ -1,4 +1,4 @@
-"""Real podman on the test hosts. No Docker engine runs here, so for Docker only the flags are checked."""
+"""Real podman on the test hosts, and the flags of both engines. test_containers_docker.py has a real Docker."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.node.protocol.commands import Container
 from orchestrator.node.runtime.engines import run_flags
+from orchestrator.node.runtime.mounts import Mount, named_in
 from orchestrator.remote.images import describe_pull
 from tests.run.jobs import IDLE, has, supervisor_of
 from tests.support import CHECKOUT, VENV_SETUP, hardware, podman, wait_for, wait_until_clean
@@ -37,10 +38,12 @@ def test_torchrun_trains_in_containers_and_keeps_its_output(hosts):
     inside = 'test ! -e /usr/sbin/sshd && torchrun train.py && echo "$WORD ${#TOKEN}" > result'
     settings = {"workdir": "~/project", "setup": VENV_SETUP, "secrets": ["TOKEN"], "sync": ["train.py"]}
     hosts.write("train.py", (CHECKOUT / "tests/support/train.py").read_text())
+    inside += " && cat /sys/fs/cgroup/{,pids/}pids.max >limit 2>/dev/null; test -s result"
     inventory = hosts.inventory(job=job(inside, container={"volumes": volumes, "args": ["-e", "WORD=hi"]}, **settings))
     result = hosts.orch("up", inventory, env={"TOKEN": "12345"}, timeout=240).expect()
     assert result.stdout.count("of 2 loss") == 2
     assert [(host.home / "project/result").read_text() for host in hosts] == ["hi 5\n"] * 2
+    assert (hosts[0].home / "project/limit").read_text() in ("max\n", "")  # not every machine has that controller
     assert_nothing_left(hosts)
 
 
@@ -117,6 +120,41 @@ def test_flags_follow_the_nodes_devices(tmp_path, node, is_podman, wanted, unwan
 def test_the_users_arguments_replace_rival_flags(tmp_path):
     flags = run_flags(Container(args=("--shm-size", "8g", "--net=none"), volumes=("/a b:/c",)), False, str(tmp_path))
     assert flags == ["--log-driver=none", "--volume=/a b:/c", "--shm-size", "8g", "--net=none"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "wanted", "unwanted"),
+    [
+        ("kfd nvidiactl nvidia0", "--gpus=all", "--device=/dev/kfd"),
+        ("kfd nvidiactl", "--device=/dev/kfd", "--gpus=all"),
+    ],
+)
+def test_nvidias_cards_come_before_a_radeon_but_its_driver_alone_does_not(tmp_path, devices, wanted, unwanted):
+    (tmp_path / "dev").mkdir()
+    for name in devices.split():
+        (tmp_path / "dev" / name).touch()
+    flags = run_flags(Container(), False, str(tmp_path))
+    assert wanted in flags and unwanted not in flags
+
+
+@pytest.mark.parametrize(("args", "limits"), [((), ["--pids-limit=-1"]), (("--pids-limit=9",), ["--pids-limit=9"])])
+def test_podman_has_no_process_limit_but_the_users(tmp_path, args, limits):
+    assert [flag for flag in run_flags(Container(args=args), True, str(tmp_path)) if "pids" in flag] == limits
+
+
+@pytest.mark.parametrize(
+    ("flags", "mounts"),
+    [
+        ("-v /a:/b/ -v/c:/d:z,ro", [Mount("/a", "/b"), Mount("/c", "/d", False)]),
+        ("--volume=/a:/b --volume /c --volumes-from other", [Mount("/a", "/b"), Mount("", "/c")]),
+        (
+            "--mount type=bind,src=/a,dst=/b,readonly --mount=source=/c,target=/d",
+            [("/a", "/b", False), ("/c", "/d", True)],
+        ),
+    ],
+)
+def test_mounts_are_read_in_every_spelling(flags, mounts):
+    assert named_in(flags.split()) == mounts
 
 
 def test_pull_progress_counts_layers():
