@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from . import containers, login, ownership, shell
 
 _SCRIPT = "ORCH_SCRIPT"
 _MARKER = os.urandom(8).hex()  # a helper serves one shell
+_folders: list[str] = []
 
 
 def prepare(call: Call, request: PrepareShell) -> str:
@@ -33,7 +33,7 @@ def prepare(call: Call, request: PrepareShell) -> str:
     variables.pop("TERM", None)
     argv = ["bash", "--norc", "-c", f'eval "${_SCRIPT}"']
     folder = tempfile.mkdtemp(prefix="orch-shell-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _folders.append(folder)
     remove = f"rm -rf {quote(folder)}"
     first, call_with = remove, "exec"
     if start:
@@ -49,6 +49,8 @@ def prepare(call: Call, request: PrepareShell) -> str:
 
 
 def leave(call: Call, request: LeaveShell) -> None:
+    for folder in _folders:  # if ssh never got as far as the script
+        shutil.rmtree(folder, ignore_errors=True)
     ownership.finish(_MARKER, ownership.AFTER_JOB)
 
 
