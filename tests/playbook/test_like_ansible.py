@@ -82,6 +82,11 @@ def test_system_modules(twins, shelf):
     twins.same_files(SYSTEM)
 
 
+def test_paths_are_expanded(twins, shelf):
+    assert twins.play("paths.yml", "-e", f"stock={shelf}")["recap"][0]["failed"] == 0
+    twins.same_files("/run/p/copied", "/run/p/clone", "/run/p/got")
+
+
 def test_check_changes_nothing_and_neither_does_a_second_run(twins, shelf):
     host, flags = twins.ours[0], ["-e", f"stock={shelf}"]
     for cluster in (twins.ours, twins.theirs):

@@ -24,7 +24,7 @@ class _Checkout:
         self.task = task
         self.path = os.path.abspath(task.path("dest"))
         self.version: str = task.args["version"]
-        self.repo: str = os.path.expanduser(task.args["repo"])
+        self.repo: str = task.path("repo")
         if self.repo.startswith("/"):
             self.repo = f"file://{self.repo}"  # git ignores --depth for a plain path
         self.depth = ["--depth", str(task.args["depth"])] if task.args.get("depth") else []

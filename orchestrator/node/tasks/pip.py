@@ -25,7 +25,7 @@ def apply(task: NodeTask) -> dict[str, Any]:
     if created and task.check:
         return {"changed": True}
     if created:
-        task.require([*shlex.split(task.path("virtualenv_command")), venv], cwd=folder, live=True)
+        task.require([*map(task.expand, shlex.split(args["virtualenv_command"])), venv], cwd=folder, live=True)
     packages = [name + _pin(args.get("version")) for name in args.get("name", ())]
     if not packages and not args.get("requirements"):
         return {}
@@ -35,8 +35,8 @@ def apply(task: NodeTask) -> dict[str, Any]:
     # pip reinstalls from a repository every time, so its own report would always say "changed".
     compares = args.get("requirements") or any(re.match(r"(git|hg|svn|bzr)\+", package) for package in packages)
     before = _installed(task, pip) if compares else None
-    argv = [*pip, *_VERBS[args["state"]], *shlex.split(args.get("extra_args", ""))]
-    argv += ["-e"] * args["editable"] + (packages or ["-r", args["requirements"]])
+    words = shlex.split(args.get("extra_args", "")) + ["-e"] * args["editable"]
+    argv = [*pip, *_VERBS[args["state"]], *map(task.expand, words + (packages or ["-r", args["requirements"]]))]
     env = {"PIP_BREAK_SYSTEM_PACKAGES": "1"} if args["break_system_packages"] else {}
     if venv:
         env["PATH"] = f"{venv}/bin:{task.env.get('PATH', os.defpath)}"
