@@ -29,6 +29,13 @@ def read_file(path: str) -> Draft:
     return _read_ansible({path: content}, path, folder)
 
 
+def is_ansible(path: str) -> bool:
+    if not os.path.isfile(path):
+        return os.path.isdir(path)
+    content = _content(path)
+    return _is_ansible_yaml(content) if isinstance(content, Item) else _is_ansible_ini(content, os.path.dirname(path))
+
+
 def _read_folder(folder: str) -> Draft:
     from orchestrator.inventory.ansible.tree import listing
 
