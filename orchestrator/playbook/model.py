@@ -7,14 +7,14 @@ from typing import Any
 from orchestrator.errors import InputError
 
 Result = dict[str, Any]
-USE_ANSIBLE = "For all of Ansible, run ansible-playbook on the output of `orch inventory --export ansible`."
+NOT_SUPPORTED = "is not supported"  # marks an Unsupported, once it is placed, joined with others or a task's result
 
 
 class Unsupported(InputError):
     """Ansible may have this, and orch does not. Whoever knows the place puts it in front."""
 
     def __init__(self, what: str, hint: str = "") -> None:
-        super().__init__(f"{what} is not supported", f"{hint} {USE_ANSIBLE}".strip())
+        super().__init__(f"{what} {NOT_SUPPORTED}", hint)
 
     def at(self, place: str) -> InputError:
         return InputError(f"{place}: {self.message}", self.fix)

@@ -46,6 +46,9 @@ class Vetting:
         check_variable_name(name)
         self._defined.add(name)
 
+    def reads(self, name: str) -> bool:
+        return name in self._used
+
     def value(self, item: Item) -> Any:
         """The item as data, its templates checked."""
         if isinstance(item.value, str):

@@ -14,8 +14,6 @@ from orchestrator.playbook.model import PlayOptions
 from orchestrator.playbook.runner import PlayObserver, Runner
 from tests.playbook.twins import PLAYS
 
-EXPORT = "orch inventory --export ansible"
-
 
 def read(path, *extra, inventory=None, **options):
     loader, nodes = Loader(), (Node("gpu01", "gpu01.example", vars=inventory or {}),)
@@ -75,7 +73,7 @@ def with_task(task):
 )
 def test_what_ansible_has_and_orch_lacks_is_refused_with_its_line(refusal, task, what):
     said = refusal(with_task(task))
-    assert said.startswith("p.yml:4: ") and what in said and "is not supported" in said and EXPORT in said
+    assert said.startswith("p.yml:4: ") and what in said and "is not supported" in said
 
 
 @pytest.mark.parametrize("keyword", ["roles", "handlers", "serial", "vars_files", "pre_tasks", "connection"])

@@ -9,9 +9,9 @@ from orchestrator.cli.views.play import PlayView
 from orchestrator.errors import InputError
 from orchestrator.inventory.load import load
 from orchestrator.inventory.model import Cluster
-from orchestrator.playbook import sources
+from orchestrator.playbook import ansible_line, sources
 from orchestrator.playbook.load import Loader
-from orchestrator.playbook.model import PlayOptions
+from orchestrator.playbook.model import NOT_SUPPORTED, PlayOptions
 from orchestrator.playbook.runner import Runner
 from orchestrator.remote.connector import Connector
 
@@ -38,9 +38,10 @@ def command(
     accept_new: options.AcceptNew = False,
     ask_pass: options.AskPass = False,
 ) -> None:
-    """Run a playbook: a subset of Ansible's, over one connection to each node.
+    """Run a playbook in a small subset of Ansible, over one connection to each node.
 
-    What orch cannot do as Ansible would is refused before it connects.
+    There are no roles, handlers or blocks, and only 16 modules, so most playbooks written for Ansible are refused.
+    orch then prints the ansible-playbook line that runs them on the same inventory.
 
     \b
     Examples:
@@ -52,22 +53,38 @@ def command(
     if playbook is None:
         return _list_shipped(as_json)
 
-    loader = Loader()
-    plays = loader.playbook(sources.playbook(playbook))
-    variables = loader.extra_vars(extra_vars or ())
-    cluster = _cluster(inventory, limit)
-    loader.vetting.finish(cluster.nodes)
-    for note in cluster.notes:
-        console.reporter.warn(note)
-    chosen = PlayOptions(check, diff, become, variables, _split(tags), _split(skip_tags), limit)
+    path, loader = sources.playbook(playbook), Loader()
     view = PlayView(verbose=verbose, as_json=as_json, check=check)
-    runner = Runner(plays, cluster, chosen, view)
+
+    def use_ansible() -> str:
+        lists = {"-e": extra_vars, "--tags": tags, "--skip-tags": skip_tags}
+        flags = [word for flag, values in lists.items() for value in values or () for word in (flag, value)]
+        switches = {"-C": check, "-D": diff, "-b": become, "-K": ask_become_pass, "-k": ask_pass, "-v": verbose}
+        switches["--ssh-extra-args=-oStrictHostKeyChecking=accept-new"] = accept_new
+        flags += [flag for flag, given in switches.items() if given]
+        return ansible_line.advice(path, inventory, limit, flags, loader.vetting.reads("orch_facts"))
+
+    try:
+        plays = loader.playbook(path)
+        variables = loader.extra_vars(extra_vars or ())
+        cluster = _cluster(inventory, limit)
+        loader.vetting.finish(cluster.nodes)
+        for note in cluster.notes:
+            console.reporter.warn(note)
+        chosen = PlayOptions(check, diff, become, variables, _split(tags), _split(skip_tags), limit)
+        runner = Runner(plays, cluster, chosen, view)
+    except InputError as error:
+        if NOT_SUPPORTED in error.message:
+            error.fix = f"{error.fix}\n{use_ansible()}".strip()
+        raise
     password = options.ask_secret("sudo password: ") if ask_become_pass else None
     try:
         with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:
             succeeded = runner.run(connector, password)
     finally:
         view.recap(runner.recap)
+    if view.met_unsupported:
+        console.reporter.note(use_ansible())
     raise typer.Exit(0 if succeeded else 1)
 
 

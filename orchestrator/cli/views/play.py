@@ -12,7 +12,7 @@ from typing import Any
 from orchestrator.cli.views import console
 from orchestrator.cli.views.console import paint, reporter
 from orchestrator.hosts import fold
-from orchestrator.playbook.model import Result, Task, status_of
+from orchestrator.playbook.model import NOT_SUPPORTED, Result, Task, status_of
 from orchestrator.playbook.runner import PlayObserver
 from orchestrator.text import decode, duration
 
@@ -38,6 +38,7 @@ class PlayView(PlayObserver):
         self._followed: str | None = None
         self._took = 0.0
         self._tasks: list[dict[str, Any]] = []
+        self.met_unsupported = False
 
     def play(self, name: str, hosts: Sequence[str]) -> None:
         where = fold(hosts) if hosts else "no hosts"
@@ -77,6 +78,8 @@ class PlayView(PlayObserver):
         return f"on {fold(running) if len(running) <= 8 else f'{len(running)} nodes'}" if running else ""
 
     def results(self, name: str, task: Task, results: dict[str, Result], ignored: set[str]) -> None:
+        outcomes = (one for result in results.values() for one in result.get("results", [result]))
+        self.met_unsupported |= any(one.get("failed") and NOT_SUPPORTED in str(one.get("msg")) for one in outcomes)
         statuses = {host: "ignored" if host in ignored else status_of(result) for host, result in results.items()}
         if self._as_json:
             public = {
