@@ -96,6 +96,9 @@ class TemplateScope:
     def _work_out(self, name: str) -> Any:
         if name in PLAN_NAMES:
             raise _NeedsPlan
+        if name in self._template.probes:
+            self.get("nodes")  # it needs a plan
+            return []
         if name == "flags":
             return [*self._flag_words(), *self._arguments()]
         if name not in self._template.params:

@@ -15,7 +15,7 @@ from orchestrator.transfer.checkpoints import LAYOUTS
 
 PLAN_NAMES = ("node", "nodes", "world_size", "gpu_vendor", "attempt", "checkpoint")
 BUILT_IN_NAMES = (*PLAN_NAMES, "template", "given", "extra", "args", "flags", "file")
-_SECTIONS = ("params", "vars", "env", "flags", "resume_flags", "files")
+_SECTIONS = ("params", "vars", "probes", "env", "flags", "resume_flags", "files")
 _KEYS = ("summary", "extends", "command", "checks", "checkpoints", "tokens", *_SECTIONS)
 
 
@@ -34,6 +34,7 @@ class Template:
     summary: str
     params: dict[str, Param]
     vars: dict[str, Expression]
+    probes: dict[str, Expression]
     env: dict[str, Expression]
     tokens: tuple[str, ...]  # variables that hold a new random secret in each attempt, the same on every node
     checks: list[Check]
@@ -49,7 +50,7 @@ class Template:
 
     def expressions(self) -> Iterator[Expression]:
         pieces = [self.command, *(param.default for param in self.params.values())]
-        for section in (self.vars, self.env, self.flags, self.resume_flags, self.files):
+        for section in (self.vars, self.probes, self.env, self.flags, self.resume_flags, self.files):
             pieces += section.values()
         for check in self.checks:
             pieces += [check.condition, check.message, check.fix]
@@ -66,12 +67,12 @@ def build(path: Path, documents: Sequence[Item], read: Callable[[Path], str]) ->
     def section(key: str, pattern: str, example: str) -> Iterator[tuple[str, Item]]:
         for layer in layers:
             for name, item in layer[key].mapping(key).items() if key in layer else ():
-                if not re.fullmatch(pattern, name) or (key in ("params", "vars") and name in BUILT_IN_NAMES):
+                if not re.fullmatch(pattern, name) or (key in ("params", "vars", "probes") and name in BUILT_IN_NAMES):
                     raise item.mistake(f"{quoted(name)} cannot be a name in {key}", f"Use one such as {example}.")
                 yield name, item
 
-    def expressions(key: str, pattern: str, example: str) -> dict[str, Expression]:
-        return {name: Expression(item, item.text(name)) for name, item in section(key, pattern, example)}
+    def expressions(key: str, pattern: str, example: str, shell: bool = False) -> dict[str, Expression]:
+        return {name: Expression(item, item.text(name), shell=shell) for name, item in section(key, pattern, example)}
 
     identifier = "[A-Za-z_][A-Za-z0-9_]*"
     declared: dict[str, dict[str, Item]] = {}
@@ -84,6 +85,7 @@ def build(path: Path, documents: Sequence[Item], read: Callable[[Path], str]) ->
         summary=top["summary"].text("summary").strip() if "summary" in top else "",
         params={name: declare(name, entries) for name, entries in declared.items()},
         vars=expressions("vars", identifier, "batch_size"),
+        probes=expressions("probes", identifier, "free_space", shell=True),
         env=expressions("env", identifier, "MY_VARIABLE"),
         tokens=kinds.list_of(kinds.SECRET).read(top["tokens"], "tokens") if "tokens" in top else (),
         checks=[_check(item) for layer in layers if "checks" in layer for item in layer["checks"].sequence("checks")],
@@ -122,7 +124,7 @@ def _file(item: Item, read: Callable[[Path], str]) -> Expression | str:
 
 
 def _refuse_unknown_names(template: Template) -> None:
-    known = {*BUILT_IN_NAMES, *template.params, *template.vars}
+    known = {*BUILT_IN_NAMES, *template.params, *template.vars, *template.probes}
     for expression in template.expressions():
         for name in sorted(expression.names - known):
             fix = suggestion(name, known) or "Declare it under `params`."

@@ -11,7 +11,7 @@ from orchestrator.inventory.model import Job
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.templates import paths, request
+from orchestrator.templates import paths, probes, request
 from orchestrator.templates.expressions import as_text
 from orchestrator.templates.model import Launch, Lineage
 from orchestrator.templates.render import TemplateScope, plan_values
@@ -62,6 +62,9 @@ class Preparation:
         training = _training(asked, scopes[self.plan.nodes[0].name]) if asked.template.checkpoints else {}
         for name in seen:
             known[name] |= paths.located(wanted[name], name, seen)
+        scopes = {name: TemplateScope(asked, values) for name, values in known.items()}
+        said = probes.answers(self.fleet, self.job, asked.template, scopes)
+        known = {name: values | said for name, values in known.items()}
         scopes = {name: TemplateScope(asked, values) for name, values in known.items()}
         for advice in dict.fromkeys(advice for scope in scopes.values() for advice in scope.check()):
             self.reporter.warn(*advice)
