@@ -15,8 +15,8 @@ params:
     help: Train all weights, or adapters.
   moe:
     type: bool
-    default: "{{ named_like_moe or given.get('expert_model_parallel_size', 1) > 1 }}"
-    help: The model is a mixture of experts. Guessed from its name.
+    default: "{{ ('moe' in model_kind if model_kind else named_like_moe) or given.get('expert_model_parallel_size', 1) > 1 }}"
+    help: The model is a mixture of experts. Read from a folder's config.json; guessed from a hub id.
   tensor_model_parallel_size:
     type: int
     min: 1
@@ -80,13 +80,34 @@ params:
     min: 1
     flag: --max_length
     help: The longest sample, in tokens.
+  ddp_timeout:
+    type: int
+    min: 60
+    default: 21600
+    flag: --ddp_timeout
+    help: Seconds that a rank waits for the others, also while rank 0 downloads and prepares data.
   use_hf:
     type: bool
     flag: --use_hf
     help: Take hub ids from Hugging Face, not ModelScope.
 
+probes:
+  # ms-swift's own rule, in swift/utils/hf_config.py.
+  model_kind: |
+    [ -f {{ model }}/config.json ] || exit
+    experts='"(num_experts|num_experts_per_tok|moe_intermediate_size)": *[[1-9]|"model_type": *"[^"]*moe'
+    grep -Eq "$experts" {{ model }}/config.json && echo moe || echo dense
+  # Nodes that share a folder see the same inode, changed at the same time.
+  cache_identity: |
+    folder=${MODELSCOPE_CACHE:-~/.cache/modelscope}
+    folder=${folder/#\~/$HOME}
+    until [ -e "$folder" ]; do folder=$(dirname -- "$folder"); done
+    TZ=UTC stat -L -c '%i %z' -- "$folder"
+
 vars:
-  named_like_moe: "{{ model is search('(?i)-a[0-9.]+b|moe|mixtral|deepseek-[vr][0-9.]+/?$') }}"
+  named_like_moe: >-
+    {{ model is search('(?i)-a[0-9.]+b|moe|mixtral|gpt-oss|kimi-k|minimax-|llama-4-'
+       '|(^|/)glm-(?!4.6v-flash)(4[.][5-9]|5)|deepseek-[vr][0-9](?!.*(qwen|llama))') }}
   replica_size: "{{ tensor_model_parallel_size * pipeline_model_parallel_size * context_parallel_size }}"
   replicas: "{{ [world_size // replica_size, 1] | max }}"
   stage_size: "{{ world_size // pipeline_model_parallel_size }}"
@@ -120,6 +141,12 @@ checks:
   - expect: extra.get('--no_save_optim', ['false']) | join | lower == 'false'
     message: with --no_save_optim, the checkpoints cannot be resumed
     fix: Leave it out, unless disk space matters more.
+  - expect: moe or model_kind or 'moe' in given
+    message: "{{ model }} is taken for a dense model, by its name alone"
+    fix: Set `params.moe` to true or false.
+  - expect: cache_identity | unique | list | length < 2
+    message: the nodes do not share ms-swift's cache, so their prepared data may differ and training may hang
+    fix: Set MODELSCOPE_CACHE under `env` to a folder that all nodes share, and in a container to one on a volume.
   - expect: gpu_vendor
     message: the job can open no GPU, and Megatron does not run without
     fix: Run `orch doctor`.

@@ -20,6 +20,12 @@ params:
     type: source
     flag: --deepspeed
     help: zero2, zero3 and the like, or a DeepSpeed config file.
+  ddp_timeout:
+    type: int
+    min: 60
+    default: 21600
+    flag: --ddp_timeout
+    help: Seconds that a rank waits for the others, also while rank 0 downloads and prepares data.
   use_hf:
     type: bool
     flag: --use_hf
