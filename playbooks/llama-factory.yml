@@ -2,7 +2,9 @@
 - import_playbook: parts/packages.yml
   vars: {packages: [git, build-essential]}
 
+# flash-attn 2.8.3 compiles as C++17, and the headers of torch 2.14 need C++20.
 - import_playbook: pytorch.yml
+  vars: {torch_bound: "{{ '' if flash_attn_version is defined else '<2.14' }}"}
 
 - name: LLaMA-Factory
   hosts: all
@@ -13,6 +15,8 @@
     checkout: "{{ the_folder }}/src/LlamaFactory"
     target: "{{ gpu_target | default(orch_facts.gpu_target | default('')) }}"
     has_flash_kernels: "{{ target in ['gfx90a', 'gfx942', 'gfx950'] or target is match('sm_([89]|1[0-9])[0-9]') }}"
+    torch_is_too_new: "{{ flash_attn_version is not defined and torch.stdout | default('0', true) is version('2.14', '>=') }}"
+    builds_flash: "{{ first_on_disk and has_flash_kernels and not torch_is_too_new }}"
   tasks:
     - name: Check that the venv's Python is 3.11 or newer
       command:
@@ -49,13 +53,23 @@
       when: first_on_disk and not ansible_check_mode
       tags: deepspeed
 
+    - name: Read the version of torch
+      command: {argv: ["{{ the_folder }}/bin/python", -c, "import importlib.metadata as m; print(m.version('torch'))"]}
+      register: torch
+      changed_when: false
+      tags: flash-attn
+
     - name: Install what builds flash-attn
       pip: {name: [ninja, packaging, psutil, setuptools, wheel], virtualenv: "{{ the_folder }}"}
-      when: first_on_disk and has_flash_kernels
+      when: builds_flash
       tags: flash-attn
 
     - name: Build flash-attn for {{ target or 'no GPU' }}
-      pip: {name: flash-attn, extra_args: --no-build-isolation --verbose, virtualenv: "{{ the_folder }}"}
+      pip:
+        name: flash-attn
+        version: "{{ flash_attn_version | default('2.8.3.post2') }}"
+        extra_args: --no-build-isolation --verbose
+        virtualenv: "{{ the_folder }}"
       environment:
         GPU_ARCHS: "{{ target }}"
         FLASH_ATTENTION_FORCE_BUILD: "{{ 'TRUE' if target is match('gfx') else 'FALSE' }}"
@@ -63,12 +77,17 @@
       vars:
         # A compiler takes up to about 9 GB here.
         the_jobs: "{{ [1, [ansible_processor_nproc // 2, ansible_memtotal_mb // 10000] | min] | max }}"
-      when: first_on_disk and has_flash_kernels and not ansible_check_mode
+      when: builds_flash and not ansible_check_mode
       tags: flash-attn
 
     - name: Say why there is no flash-attn
-      debug: {msg: "flash-attn is left out, as it has no kernels for {{ target or 'a node without GPUs' }}. Train with flash_attn: sdpa."}
-      when: not has_flash_kernels
+      debug:
+        msg: >-
+          flash-attn is left out, as
+          {{ '2.8.3 does not build with torch ' ~ torch.stdout ~ '. Pass -e venv=NEW_PATH, or a later -e flash_attn_version=X'
+             if has_flash_kernels else 'it has no kernels for ' ~ (target or 'a node without GPUs') }}.
+          Without it, train with flash_attn: sdpa.
+      when: torch_is_too_new or not has_flash_kernels
       tags: flash-attn
 
     - name: Import it

@@ -13,9 +13,18 @@
   vars:
     vendor: "{{ orch_facts.gpu_vendor | default('') }}"
     rocm: "{{ rocm_version | default(orch_facts.rocm_version | default('')) | string | regex_search('^[0-9]+[.][0-9]+') }}"
+    # After 7.2, AMD builds PyTorch. Its wheels bring their ROCm as a package, and each GPU's kernels as an extra.
+    from_amd: "{{ vendor != 'nvidia' and (rocm or '0') is version('7.9', '>=') }}"
+    amd_index: "https://{{ 'repo.amd.com/rocm/whl-multi-arch' if rocm is match('7') else 'stable.repo.amd.com/rocm/whl-next' }}/"
     index: >-
       {{ torch_index | default(download_env.PIP_INDEX_URL | default('https://pypi.org/simple') if vendor == 'nvidia'
-         else 'https://download.pytorch.org/whl/rocm' ~ rocm if rocm else '') }}
+         else amd_index if from_amd else 'https://download.pytorch.org/whl/rocm' ~ rocm if rocm else '') }}
+    device: "[device-{{ gpu_target | default(orch_facts.gpu_target | default('')) or 'all' }}]"
+    bound: "{{ torch_bound | default('') if present.rc else '' }}"
+    usual: >-
+      {{ ['torch' ~ device ~ bound, 'torchvision' ~ device, 'torchaudio', 'rocm==' ~ rocm ~ '.*']
+         if from_amd and present.rc != 0 and 'download.pytorch.org' not in index
+         else ['torch' ~ bound, 'torchvision', 'torchaudio'] }}
     python: "{{ the_folder }}/bin/python"
   tasks:
     - name: Look for PyTorch
@@ -36,7 +45,8 @@
 
     - name: Install PyTorch into {{ the_folder }}
       pip:
-        name: "{{ torch_packages | default('torch,torchvision,torchaudio') }}"
+        name: "{{ torch_packages | default(usual) }}"
+        extra_args: --no-cache-dir  # the cache of pip before 23.3 fails on a wheel of 4 GiB
         virtualenv: "{{ the_folder }}"
         virtualenv_command: "{{ venv_python | default('python3') }} -m venv"
       environment: {PIP_INDEX_URL: "{{ index }}"}

@@ -1,6 +1,7 @@
 # Run a HIP kernel on every GPU, then rocm-bandwidth-test
 - import_playbook: parts/packages.yml
   vars: {packages: [build-essential, rocm-bandwidth-test]}
+  when: (orch_facts.rocm_version | default('') or '7') is version('7.9', '<')
   tags: bandwidth
 
 - name: ROCm check
@@ -78,6 +79,7 @@
     # From ROCm 7, the tool only runs plug-ins.
     - name: Measure the bandwidth between devices
       command: rocm-bandwidth-test {{ 'plugin --run tb p2p' if release is version('7', '>=') else '' }}
+      when: release is version('7.9', '<')  # the tool is a package of the older repository
       register: bandwidth
       changed_when: false
       tags: bandwidth

@@ -7,14 +7,29 @@
     installed: "{{ orch_facts.rocm_version | default('') | regex_search('^[0-9.]+') }}"
     # AMD's folder for 7.2.0 is 7.2.
     release: "{{ rocm_version | default(installed or '7.2.4') | string | regex_replace('^([0-9]+[.][0-9]+)[.]0$', '\\1') }}"
-    driver_release: >-
-      {{ amdgpu_version | default(release if release is version('7', '<') else '30.30.4' if release is match('7[.]2') else '') }}
+    series: "{{ release | regex_search('^[0-9]+[.][0-9]+') or release }}"
+    drivers: {"7.2": 30.30.4, "7.14": "31.40", "10.0": "31.50", "10.1": "31.60"}
+    driver_release: "{{ amdgpu_version | default(release if release is version('7', '<') else drivers[series] | default('')) }}"
     with_driver: "{{ rocm_driver | default(not loaded.stat.exists) | bool }}"
     server: "{{ rocm_repository | default('https://repo.radeon.com') }}"
     # AMD serves Debian from Ubuntu's suites.
     suites: {jammy: jammy, noble: noble, bookworm: jammy, trixie: noble}
     suite: "{{ rocm_suite | default(suites[ansible_distribution_release] | default('')) }}"
     source: deb [arch=amd64 signed-by=/etc/apt/keyrings/rocm.gpg] {{ server }}
+    # After 7.2 the packages are named amdrocm, and lie on other servers, under other keys. The driver has not moved.
+    is_amdrocm: "{{ release is version('7.9', '>=') }}"
+    amdrocm: >-
+      {{ {'server': 'https://repo.amd.com', 'folder': 'packages-multi-arch', 'key': 'packages-multi-arch/gpg/rocm.gpg'}
+         if release is version('10', '<')
+         else {'server': 'https://stable.repo.amd.com', 'folder': 'core/packages', 'key': 'gpg/packages.gpg'} }}
+    amdrocm_root: "{{ rocm_repository | default(amdrocm.server) }}/rocm"
+    systems: {jammy: ubuntu2204, noble: ubuntu2404, resolute: ubuntu2604, bookworm: debian12, trixie: debian13}
+    system: "{{ systems[rocm_suite | default(ansible_distribution_release)] | default('') }}"
+    target: "{{ gpu_target | default(orch_facts.gpu_target | default('')) }}"
+    amdrocm_packages: [libatomic1, libquadmath0, "amdrocm-core-sdk{{ series }}{{ '-' ~ target if target is match('gfx') else '' }}"]
+    signing_keys:
+      - {name: rocm.gpg, download: rocm.gpg.key, url: "{{ server }}/rocm/rocm.gpg.key", wanted: true}
+      - {name: amdrocm.gpg, download: "amdrocm{{ series }}.gpg.key", url: "{{ amdrocm_root }}/{{ amdrocm.key }}", wanted: "{{ is_amdrocm }}"}
   tasks:
     - name: Look for AMD's own driver
       stat: {path: /sys/module/amdgpu/version, get_checksum: false}
@@ -23,7 +38,7 @@
 
     - name: Check the system
       assert:
-        that: [suite != '', ansible_architecture == 'x86_64']
+        that: [suite != '', system != '' or not is_amdrocm, ansible_architecture == 'x86_64']
         fail_msg: >-
           This playbook knows Ubuntu 22.04 and 24.04 and Debian 12 and 13, on x86_64.
           For a system like one of them, pass -e rocm_suite=noble.
@@ -46,18 +61,21 @@
       register: keyrings
       tags: repository
 
-    - name: Fetch AMD's signing key
-      get_url: {url: "{{ server }}/rocm/rocm.gpg.key", dest: /etc/apt/keyrings/rocm.gpg.key, mode: "0644", timeout: 60}
+    - name: Fetch AMD's signing keys
+      get_url: {url: "{{ item.url }}", dest: "/etc/apt/keyrings/{{ item.download }}", mode: "0644", timeout: 60}
+      loop: "{{ signing_keys | selectattr('wanted') | list }}"
       when: not (ansible_check_mode and keyrings is changed)
       become: true
       tags: repository
 
-    - name: Convert it for apt
+    - name: Convert them for apt
       shell:
         cmd: >-
-          test rocm.gpg -nt rocm.gpg.key ||
-          { gpg --batch --yes --dearmor --output rocm.gpg rocm.gpg.key && chmod 644 rocm.gpg && echo converted; }
+          test "$KEY" -nt "$DOWNLOAD" ||
+          { gpg --batch --yes --dearmor --output "$KEY" "$DOWNLOAD" && chmod 644 "$KEY" && echo converted; }
         chdir: /etc/apt/keyrings
+      environment: {KEY: "{{ item.name }}", DOWNLOAD: "{{ item.download }}"}
+      loop: "{{ signing_keys | selectattr('wanted') | list }}"
       when: not ansible_check_mode
       become: true
       register: key
@@ -69,9 +87,13 @@
       loop:
         - path: sources.list.d/rocm.list
           text: |
+            {% if is_amdrocm %}
+            deb [arch=amd64 signed-by=/etc/apt/keyrings/amdrocm.gpg] {{ amdrocm_root }}/{{ amdrocm.folder }}/{{ system }} stable main
+            {% else %}
             {{ source }}/rocm/apt/{{ release }} {{ suite }} main
             {% if release is version('7', '>=') %}
             {{ source }}/graphics/{{ release }}/ubuntu {{ suite }} main
+            {% endif %}
             {% endif %}
         - path: sources.list.d/amdgpu.list
           text: "{{ source }}/amdgpu/{{ driver_release }}/ubuntu {{ suite }} main\n"
@@ -95,7 +117,7 @@
 
     - name: Install ROCm {{ release }}
       apt:
-        name: "{{ rocm_packages | default('rocm') }}"
+        name: "{{ rocm_packages | default(amdrocm_packages if is_amdrocm else 'rocm') }}"
         state: "{{ 'latest' if rocm_version is defined else 'present' }}"
         update_cache: true
       when: not (ansible_check_mode and repositories | default({}) is changed)

@@ -1,6 +1,7 @@
 """The shipped playbooks, on simulated MI300X hosts that share a home, with stand-ins for all that they download."""
 
 import hashlib
+import json
 import os
 import subprocess
 
@@ -22,6 +23,7 @@ while [ "$1" != -o ]; do shift; done
 echo 'echo 2 GPUs add vectors correctly' > "$2"; chmod +x "$2"
 """
 ROCM = {"opt/rocm/bin/hipcc": HIPCC, "opt/rocm/.info/version": "7.2.4-1\n"}
+AMDROCM = {"opt/rocm/core-10.1/.info/version": "10.1.0\n"}
 BANDWIDTH = {"opt/rocm/bin/rocm-bandwidth-test": '#!/bin/sh\necho "measured by $*"\n'}
 MAKEFILE = "all:\n\tmkdir -p build; hipcc $(MPI) $(GPU_TARGETS) -o build/all_reduce_perf\nclean:\n\trm -rf build\n"
 TORCH = "class version: hip = '7.2'\nclass cuda: device_count = lambda: 2\n"
@@ -42,7 +44,7 @@ def test_every_shipped_playbook_is_read_by_orch_and_by_ansible(local):
 
 
 def signed_repository(folder, suites):
-    """As repo.radeon.com is laid out, signed with a key made here."""
+    """As AMD's servers are laid out, signed with a key made here."""
     env = {"GNUPGHOME": str(folder.parent / "gnupg"), "PATH": "/usr/bin:/bin"}
     os.makedirs(env["GNUPGHOME"], 0o700)
 
@@ -53,12 +55,14 @@ def signed_repository(folder, suites):
     try:
         gpg("--quick-generate-key", "test@example.org", "ed25519")
         write(folder / "rocm/rocm.gpg.key", gpg("--armor", "--export"))
+        write(folder / "rocm/gpg/packages.gpg", gpg("--armor", "--export"))
         for path, packages in suites.items():
+            codename = "stable" if "/core/" in path else "jammy"
             index = "".join(stock.deb(folder / path, name, "1.0", files) for name, files in packages.items())
-            suite = write(folder / path / "dists/jammy/main/binary-amd64/Packages", index).parents[2]
+            suite = write(folder / path / f"dists/{codename}/main/binary-amd64/Packages", index).parents[2]
             sums = f" {hashlib.sha256(index.encode()).hexdigest()} {len(index)} main/binary-amd64/Packages\n"
-            fields = "Origin: repo.radeon.com\nCodename: jammy\nDate: Thu, 01 Jan 2026 00:00:00 UTC\nComponents: main\n"
-            release = write(suite / "Release", f"{fields}Architectures: amd64\nSHA256:\n{sums}")
+            fields = f"Origin: repo.radeon.com\nCodename: {codename}\nDate: Thu, 01 Jan 2026 00:00:00 UTC\n"
+            release = write(suite / "Release", f"{fields}Components: main\nArchitectures: amd64\nSHA256:\n{sums}")
             gpg("--output", suite / "InRelease", "--clearsign", release)
     finally:
         subprocess.run(["gpgconf", "--kill", "gpg-agent"], env=env, check=True)
@@ -80,6 +84,7 @@ def lab(make_module_cluster):
         folder / "amd",
         {
             "rocm/apt/7.2.4": {"rocm": ROCM, "rocm-bandwidth-test": BANDWIDTH},
+            "rocm/core/packages/ubuntu2204": {"amdrocm-core-sdk10.1-gfx942": AMDROCM},
             "graphics/7.2.4/ubuntu": {"amdgpu-core": None},
             "amdgpu/30.30.4/ubuntu": {**driver, f"linux-modules-extra-{os.uname().release.lower()}": None},
         },
@@ -87,8 +92,16 @@ def lab(make_module_cluster):
     lacking = ["python3-setuptools", "python3-wheel", "python3-dev", "build-essential"]
     write(folder / "debs/Packages", "".join(stock.deb(folder / "debs", name, "0") for name in lacking))
     stock.wheel(folder / "wheels", "torch", "2.9.0", code=TORCH)
-    stock.wheel(folder / "wheels", "ms_swift", "4.6.0", module="swift")
+    megatron = "Provides-Extra: megatron\nRequires-Dist: mcore-bridge; extra == 'megatron'\n"
+    stock.wheel(folder / "wheels", "ms_swift", "4.6.0", module="swift", metadata=megatron)
     stock.wheel(folder / "wheels", "modelscope", "1.0", code=HUB)
+    for name in ("qwen_vl_utils", "deepspeed", "mcore_bridge", "torchvision", "torchaudio", "kernels_gfx942"):
+        stock.wheel(folder / "wheels", name, "1.0")
+    for torch, rocm in (("2.13.0", "10.1.0"), ("2.14.0", "10.1.0"), ("2.13.1", "10.2.0")):
+        needs = f"Requires-Dist: rocm=={rocm}\nProvides-Extra: device-gfx942\n"
+        needs += "Requires-Dist: kernels-gfx942; extra == 'device-gfx942'\n"
+        stock.wheel(folder / "amd-wheels", "torch", torch, code=TORCH, metadata=needs)
+        stock.wheel(folder / "amd-wheels", "rocm", rocm)
     write(folder / "Makefile", MAKEFILE)
     stock.repository(folder / "rccl-tests", "cp ../Makefile .; commit one")
     for host in cluster:
@@ -102,8 +115,6 @@ def lab(make_module_cluster):
         "rocm_suite": "jammy",
         "rocm_driver": True,
         "rccl_tests_repository": str(folder / "rccl-tests"),
-        "rocm_version": "7.2.4",
-        "torch_packages": "torch",
         "venv_python": str(quick_venv),
         "model_dir": "~/models",
         "download_env": {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": str(folder / "wheels")},
@@ -154,8 +165,33 @@ def test_ansible_gets_the_same_facts_from_the_exported_inventory(lab, installed)
 
 
 def test_a_venv_in_a_shared_home_is_made_once(lab):
-    assert "PyTorch 2.9.0 (ROCm) sees 2 GPUs" in settles(lab, "ms-swift", "--skip-tags", "system")
-    assert (lab[0].home / "venv/constraints.txt").read_text() == "torch==2.9.0\n"
+    assert "PyTorch 2.9.0 (ROCm) sees 2 GPUs" in settles(
+        lab, "ms-swift", "--skip-tags", "system", "-e", "rocm_version=7.2"
+    )
+    assert "torch==2.9.0" in (lab[0].home / "venv/constraints.txt").read_text().split()
+    assert {"swift", "qwen_vl_utils", "deepspeed", "mcore_bridge"} <= packages(lab, "venv")
+
+
+def packages(lab, venv):
+    return {path.name for path in lab[0].home.glob(f"{venv}/lib/*/site-packages/*")}
+
+
+def test_amdrocm_is_installed_and_gets_a_torch_that_fits_it_and_flash_attn(lab):
+    lab.orch(
+        "play", "rocm", "-l", "gpu02", "-t", "repository,rocm", "-e", "rocm_version=10.1 rocm_driver=false"
+    ).expect(0)
+    stock_folder = lab.sandbox.folder / "stock"
+    env = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": f"{stock_folder}/wheels {stock_folder}/amd-wheels"}
+    flags = ["-l", "gpu02", "--skip-tags", "system", "-e", json.dumps({"venv": "~/new", "download_env": env})]
+
+    played = lab.orch("play", "llama-factory", *flags, "-t", "pytorch", "--json").expect(0).json()
+
+    assert {"torch-2.13.0.dist-info", "rocm-10.1.0.dist-info", "kernels_gfx942"} <= packages(lab, "new")
+    (install,) = [task for task in played["tasks"] if task["module"] == "pip"]
+    assert "--no-cache-dir" in install["nodes"][0]["result"]["cmd"]
+    lab[1].run(f"new/bin/pip install --no-index --no-deps {stock_folder}/amd-wheels/torch-2.14*")
+    said = lab.orch("play", "llama-factory", *flags, "-t", "flash-attn").expect(0).stdout
+    assert "does not build with torch 2.14.0" in said
 
 
 def test_a_model_is_fetched_once_per_file_system(lab):
