@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from orchestrator import hosts
 from orchestrator.bench.model import BACKEND_NAMES, GPU_BACKENDS, Location, Result, Tuning
 from orchestrator.node.secrets import looks_secret
-from orchestrator.report import charts
+from orchestrator.report import axes, charts
 from orchestrator.report.masking import PageMasker
 from orchestrator.report.page import Callout, Chart, Page, Section, Table
 from orchestrator.text import size
@@ -63,14 +63,14 @@ def _findings(result: Result) -> Iterator[Callout]:
 
 def _bandwidth(result: Result) -> Section:
     runs = {"this one": result.rows, **({result.compared.id: result.compared.rows} if result.compared else {})}
-    sizes = sorted({row.bytes for row in result.rows if row.bytes})
-    ticks = sizes[:: -max(1, len(sizes) // 5)]
-    axis = {"type": "log", "tickvals": ticks, "ticktext": [size(tick) for tick in ticks]}
+    runs = {name: [row for row in rows if row.bytes > 0] for name, rows in runs.items()}  # the axis is logarithmic
     busbw = {name: [(row.bytes, row.busbw) for row in rows] for name, rows in runs.items()}
     busbw |= {f"published: {each.hardware}": [(each.bytes, each.busbw)] for each in result.published}
-    times = {name: [(row.bytes, row.time_us) for row in rows] for name, rows in runs.items()}
-    latency = charts.lines(times, "size", from_zero=False, **axis)
-    latency["layout"]["yaxis"] |= {"type": "log", "dtick": 1}
+    times = {name: [(row.bytes, row.time_us) for row in rows if row.time_us > 0] for name, rows in runs.items()}
+    drawn = [
+        Chart("busbw (GB/s)", charts.lines(busbw, axes.sizes, axes.from_zero, "size")),
+        Chart("Time (µs)", charts.lines(times, axes.sizes, axes.powers_of_ten, "size")),
+    ]
     rows = [
         [size(row.bytes), f"{row.time_us:.1f}", _figure(row.algbw), _figure(row.busbw), _figure(row.wrong)]
         for row in result.rows
@@ -81,7 +81,7 @@ def _bandwidth(result: Result) -> Section:
     return Section(
         "Bandwidth",
         " ".join(notes),
-        [Chart("busbw (GB/s)", charts.lines(busbw, "size", from_zero=True, **axis)), Chart("Time (µs)", latency)],
+        drawn,
         [Table(["Size", "Time (µs)", "algbw (GB/s)", "busbw (GB/s)", "Wrong"], rows)],
     )
 

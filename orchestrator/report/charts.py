@@ -1,21 +1,19 @@
-"""Plotly figures, as plain data."""
+"""Charts as shapes, which `chart.html` draws in SVG. Places are in percent of the plot, from its top left corner."""
 
-import html
-import math
-from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
-from orchestrator.text import printable
+from orchestrator.report import axes
 
-Figure = dict[str, Any]
-Points = Sequence[tuple[float | str, float | None]]
+Points = Sequence[tuple[float, float | None]]  # None breaks the curve
+Labels = Sequence[tuple[float, str]]
 
-_HEIGHT = 230
-_MOST_IN_LEGEND = 8
+_COLOURS = ("#3b74e0", "#e08a1e", "#1f9d76", "#a45ee5", "#d6456b", "#1aa3c4", "#8a8f2a", "#7d8597")
 _STATES = {"succeeded": "#1f9d76", "failed": "#d6455a", "lost": "#e08a1e", "stopped": "#9aa3b5"}
-_BLUES = [[0, "#e4edfb"], [0.6, "#6d9be8"], [1, "#1d4aa6"]]
-_SLOW_TO_FAST = [[0, "#c93545"], [0.5, "#f0c35a"], [0.85, "#5cc19c"], [1, "#1f9d76"]]
+_LARGEST = 1e100  # NaN and infinity are not below it either
+_MOST_MARKED, _MOST_ROW_LABELS, _MOST_COLUMN_LABELS = 30, 56, 12
 
 
 class Span(NamedTuple):
@@ -26,99 +24,115 @@ class Span(NamedTuple):
     text: str
 
 
-def moment(time: float) -> str:
-    return datetime.fromtimestamp(time, timezone.utc).strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
+class Curve(NamedTuple):
+    name: str
+    colour: str
+    path: str
+    dots: Sequence[tuple[float, float, str]]  # x, y, and what hovering there shows
+    marked: bool  # the dots show without hovering
 
 
-def lines(curves: Mapping[str, Points], x: str, *, from_zero: bool = True, **xaxis: Any) -> Figure:
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    colour: str
+    hover: str
+    text: str = ""
+
+
+@dataclass
+class Figure:
+    height: int
+    x_labels: Labels
+    y_labels: Labels
+    legend: Sequence[tuple[str, str]] = ()  # name, colour
+    x_title: str = ""
+    curves: Sequence[Curve] = ()
+    boxes: Sequence[Box] = ()
+
+
+def lines(curves: Mapping[str, Points], x: axes.Scale, y: axes.Scale, x_title: str = "") -> Figure:
     """Too many curves to tell apart share one colour: what matters then is the one that leaves the pack."""
-    many = len(curves) > _MOST_IN_LEGEND
-    data = [
-        {
-            "type": "scatter",
-            "name": _label(name),
-            "x": [point[0] for point in points],
-            "y": [_finite(point[1]) for point in points],
-            "mode": "lines+markers" if len(points) <= 30 and not many else "lines",
-            "marker": {"size": 5},
-            "line": {"width": 1, "color": "rgba(59,116,224,0.5)"} if many else {"width": 2},
-        }
-        for name, points in curves.items()
-    ]
-    layout = {
-        "height": _HEIGHT,
-        "showlegend": 1 < len(curves) <= _MOST_IN_LEGEND,
-        "xaxis": {"title": {"text": x, "standoff": 6}, **xaxis},
-        "yaxis": {"rangemode": "tozero" if from_zero else "normal"},
-    }
-    return {"data": data, "layout": layout}
+    pieces = {name: list(_unbroken(points)) for name, points in curves.items()}
+    everything = [point for own in pieces.values() for piece in own for point in piece] or [(1, 1)]
+    across, up = x([point[0] for point in everything]), y([point[1] for point in everything])
+    many, drawn = len(curves) > len(_COLOURS), []
+    for index, (name, own) in enumerate(pieces.items()):
+        placed = [[(across.percent(a), round(100 - up.percent(b), 2), a, b) for a, b in piece] for piece in own]
+        path = "".join("M" + " ".join(f"{left},{top}" for left, top, _, _ in piece) + "h0" for piece in placed)
+        dots = [
+            (left, top, f"{name}, {f'{x_title} {across.describe(a)}'.strip()}: {up.describe(b)}")
+            for piece in placed
+            for left, top, a, b in ([] if many else piece)
+        ]
+        drawn.append(Curve(name, "#3b74e080" if many else _COLOURS[index], path, dots, len(dots) <= _MOST_MARKED))
+    legend = [(curve.name, curve.colour) for curve in drawn if len(drawn) > 1 and not many]
+    y_labels = [(100 - place, label) for place, label in up.placed_ticks()]
+    return Figure(160, across.placed_ticks(), y_labels, legend, x_title, drawn)
+
+
+def _unbroken(points: Points) -> Iterator[list[tuple[float, float]]]:
+    usable = ((x, y) if y is not None and abs(y) < _LARGEST and abs(x) < _LARGEST else None for x, y in points)
+    return (list(filter(None, piece)) for drawn, piece in groupby(usable, bool) if drawn)
 
 
 def timeline(spans: Sequence[Span]) -> Figure:
-    rows = list(dict.fromkeys(_label(span.row) for span in spans))
-    data = []
-    for state in dict.fromkeys(span.state for span in spans):
-        own = [span for span in spans if span.state == state]
-        data.append(
-            {
-                "type": "bar",
-                "orientation": "h",
-                "name": _label(state),
-                "y": [_label(span.row) for span in own],
-                "base": [moment(span.start) for span in own],
-                "x": [max(50, round((span.end - span.start) * 1000)) for span in own],
-                "text": [_label(span.text) for span in own],
-                "hoverinfo": "text+name",
-                "hovertext": [_label(span.text) for span in own],
-                "textposition": "inside",
-                "insidetextanchor": "start",
-                "textangle": 0,
-                "textfont": {"color": "#fff"},
-                "marker": {"color": _STATES.get(state, "#3b74e0"), "cornerradius": 4},
-            }
-        )
-    yaxis = {"type": "category", "categoryarray": rows, "autorange": "reversed", "ticklabelstandoff": 6}
-    layout = {"height": 76 + 30 * len(rows), "barmode": "overlay", "showlegend": True}
-    return {"data": data, "layout": {**layout, "xaxis": {"type": "date", "showgrid": True}, "yaxis": yaxis}}
+    rows = list(dict.fromkeys(span.row for span in spans))
+    across, tall = axes.times([time for span in spans for time in (span.start, span.end)]), 100 / len(rows)
+    colours = {span.state: _STATES.get(span.state, _COLOURS[0]) for span in spans}
+    boxes = []
+    for span in spans:
+        left, top = across.percent(span.start), (rows.index(span.row) + 0.1) * tall
+        hover = f"{span.row}, {span.text}: {span.state}\n{axes.moment(span.start)} to {axes.moment(span.end)}"
+        width = max(0.3, across.percent(span.end) - left)
+        boxes.append(Box(left, top, width, 0.8 * tall, colours[span.state], hover, span.text * (width > 8)))
+    return Figure(30 * len(rows), across.placed_ticks(), _centred(rows, len(rows)), [*colours.items()], boxes=boxes)
 
 
 def history_map(rows: Sequence[str], times: Sequence[float], percent: Sequence[Sequence[float | None]]) -> Figure:
-    trace = {"x": [moment(time) for time in times], "zmax": 100, "colorscale": _BLUES}
-    return _heat_map(rows, percent, trace, {"type": "date"}, "%")
+    def colour(value: float) -> str:
+        return f"hsl(220 70% {94 - 0.55 * min(100, value):.0f}%)"
+
+    half = (times[1] - times[0]) / 2 if times[1:] else 0
+    boxes = _cells(rows, [axes.moment(time) for time in times], percent, colour, "%", written=False)
+    x_labels = axes.times([times[0] - half, times[-1] + half]).placed_ticks()
+    legend = [(f"{value}%", colour(value)) for value in (0, 25, 50, 75, 100)]
+    return Figure(min(900, 16 * len(rows)), x_labels, _centred(rows, _MOST_ROW_LABELS), legend, boxes=boxes)
 
 
 def link_map(nodes: Sequence[str], busbw: Sequence[Sequence[float | None]]) -> Figure:
-    trace: dict[str, Any] = {"x": [_label(node) for node in nodes], "colorscale": _SLOW_TO_FAST, "xgap": 2}
-    if len(nodes) <= 12:
-        trace["text"] = [["" if value is None else f"{value:.3g}" for value in row] for row in busbw]
-        trace |= {"texttemplate": "%{text}", "textfont": {"color": "#10141c"}}
-    return _heat_map(nodes, busbw, trace, {"type": "category"}, " GB/s", row_height=36)
+    top = max((value for row in busbw for value in row if value), default=1)
+
+    def colour(value: float) -> str:
+        return f"hsl({150 * (value / top) ** 2:.0f} 60% 45%)"
+
+    boxes = _cells(nodes, nodes, busbw, colour, " GB/s", written=len(nodes) <= _MOST_COLUMN_LABELS)
+    legend = [(f"{top * share:.3g} GB/s", colour(top * share)) for share in (0, 0.5, 0.75, 1)]
+    labels = _centred(nodes, _MOST_COLUMN_LABELS), _centred(nodes, _MOST_ROW_LABELS)
+    return Figure(min(900, 36 * len(nodes)), *labels, legend, boxes=boxes)
 
 
-def _heat_map(
+def _cells(
     rows: Sequence[str],
+    columns: Sequence[str],
     values: Sequence[Sequence[float | None]],
-    trace: Mapping[str, Any],
-    xaxis: Mapping[str, Any],
+    colour: Callable[[float], str],
     unit: str,
-    row_height: int = 16,
-) -> Figure:
-    top = max((value for row in values for value in row if value), default=1)
-    common = {"type": "heatmap", "zmin": 0, "zmax": top, "ygap": 2 if len(rows) <= 32 else 0, "hoverongaps": False}
-    bar = {"thickness": 10, "outlinewidth": 0, "ticksuffix": unit}
-    data = {**common, "y": [_label(row) for row in rows], "z": values, "colorbar": bar, **trace}
-    layout = {
-        "height": max(160, min(900, 70 + row_height * len(rows))),
-        "xaxis": {**xaxis, "showgrid": False},
-        "yaxis": {"type": "category", "autorange": "reversed", "showgrid": False},
-    }
-    return {"data": [{**data, "hovertemplate": f"%{{y}}, %{{x}}: %{{z}}{unit}<extra></extra>"}], "layout": layout}
+    written: bool,
+) -> list[Box]:
+    wide, tall = 100 / max(1, len(columns)), 100 / max(1, len(rows))
+    boxes = []
+    for down, (row, own) in enumerate(zip(rows, values, strict=True)):
+        for across, (column, value) in enumerate(zip(columns, own, strict=True)):
+            if value is not None:
+                texts = f"{row}, {column}: {value:.3g}{unit}", f"{value:.3g}" * written
+                boxes.append(Box(across * wide, (down + 0.04) * tall, wide, 0.92 * tall, colour(value), *texts))
+    return boxes
 
 
-def _label(text: str) -> str:
-    """Plotly reads tags and links in any text."""
-    return html.escape(printable(text), quote=False)
-
-
-def _finite(value: float | None) -> float | None:
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
+def _centred(names: Sequence[str], most: int) -> Labels:
+    return [((index + 0.5) * 100 / len(names), name) for index, name in enumerate(names)][
+        :: (len(names) - 1) // most + 1 or 1
+    ]

@@ -9,7 +9,7 @@ from orchestrator.failures import progress
 from orchestrator.failures.progress import Progress
 from orchestrator.node.protocol.samples import Sample
 from orchestrator.node.supervise.logfile import LogFile
-from orchestrator.report import charts, usage
+from orchestrator.report import axes, charts, usage
 from orchestrator.report.page import Chart, Section
 from orchestrator.run.records import Attempt
 from orchestrator.text import decode
@@ -53,8 +53,12 @@ def training_section(attempts: Mapping[int, Sequence[Progress]]) -> Section | No
             losses[f"attempt {number}"] = loss
         if speed := [(step, seconds / point.seconds_per_step) for step, point in steps if point.seconds_per_step]:
             speeds[f"attempt {number}"] = speed
-    drawn = [Chart("Loss", charts.lines(losses, "step", from_zero=False))] if losses else []
-    drawn += [Chart(f"Throughput (steps a {unit})", charts.lines(speeds, "step"))] if speeds else []
+    drawn = [Chart("Loss", charts.lines(losses, axes.linear, axes.linear, "step"))] if losses else []
+    drawn += (
+        [Chart(f"Throughput (steps a {unit})", charts.lines(speeds, axes.linear, axes.from_zero, "step"))]
+        if speeds
+        else []
+    )
     return Section("Training", charts=drawn) if drawn else None
 
 
@@ -81,21 +85,21 @@ def _history(attempt: Attempt, name: str) -> History:
 
 def _gauge(history: History, key: str, combine: Callable[[list[float]], float]) -> charts.Points:
     readings = [(sample.time, [x for gpu in sample.gpus if (x := getattr(gpu, key)) is not None]) for sample in history]
-    return [(charts.moment(time), combine(figures)) for time, figures in readings if figures]
+    return [(time, combine(figures)) for time, figures in readings if figures]
 
 
 def _sent(history: History, kind: str, unit: float) -> charts.Points:
     rates = [(after.time, usage.total(usage.traffic(before, after, kind))) for before, after in pairwise(history)]
-    return [(charts.moment(time), rate.sent / unit) for time, rate in rates if rate]
+    return [(time, rate.sent / unit) for time, rate in rates if rate]
 
 
 def _chart(title: str, pieces: Sequence[tuple[str, charts.Points]]) -> list[Chart]:
     """One curve for each node, broken between attempts."""
-    joined: dict[str, list[tuple[float | str, float | None]]] = {}
+    joined: dict[str, list[tuple[float, float | None]]] = {}
     for name, points in pieces:
         if points:
             joined.setdefault(name, []).extend([*points, (points[-1][0], None)])
-    return [Chart(title, charts.lines(joined, "", type="date"))] if joined else []
+    return [Chart(title, charts.lines(joined, axes.times, axes.from_zero))] if joined else []
 
 
 def _use_map(histories: Sequence[tuple[str, History]]) -> charts.Figure | None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.failures.model import Verdict
-from orchestrator.report.charts import moment
+from orchestrator.report.axes import moment
 from orchestrator.report.masking import PageMasker
 from orchestrator.report.page import Excerpt, Section
 from orchestrator.run import logs

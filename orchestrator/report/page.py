@@ -1,16 +1,13 @@
 """A report as data, and as one HTML file that needs nothing else."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib import resources
-from typing import Any, Literal
+from typing import Literal
 
 import jinja2
-from markupsafe import Markup
 
 from orchestrator import __version__
+from orchestrator.report.charts import Figure
 from orchestrator.report.masking import PageMasker
 from orchestrator.text import printable
 
@@ -29,7 +26,7 @@ class Callout:
 @dataclass
 class Chart:
     title: str
-    figure: dict[str, Any]  # Plotly's `data` and `layout`
+    figure: Figure
     wide: bool = False
 
 
@@ -69,21 +66,17 @@ class Page:
 
 
 def render(page: Page) -> str:
-    """Every string is masked and escaped on its way in, and the page may run only its own two scripts."""
+    """Every string is masked and escaped on its way in, and the page may run no script."""
 
     def cleaned(value: object) -> object:
-        return page.masker(printable(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+        return page.masker(printable(value)) if isinstance(value, str) else value
 
-    own = resources.files(__package__)
-    library = resources.files("plotly").joinpath("package_data").joinpath("plotly.min.js").read_text("utf-8")
-    charted = any(section.charts for section in page.sections)
-    scripts = [library, own.joinpath("page.js").read_text("utf-8")] if charted else []
-    digests = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
-    engine = jinja2.Environment(autoescape=True, finalize=cleaned, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return engine.from_string(own.joinpath("page.html").read_text("utf-8")).render(
-        page=page,
-        version=__version__,
-        style=Markup(own.joinpath("page.css").read_text("utf-8")),
-        scripts=[Markup(script) for script in scripts],
-        allowed=Markup(" ".join(f"'sha256-{digest}'" for digest in digests) or "'none'"),
+    engine = jinja2.Environment(
+        loader=jinja2.PackageLoader("orchestrator.report", ""),
+        autoescape=True,
+        finalize=cleaned,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
+    return engine.get_template("page.html").render(page=page, version=__version__)

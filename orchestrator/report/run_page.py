@@ -11,7 +11,7 @@ from orchestrator.failures.progress import Progress
 from orchestrator.inventory.model import Job
 from orchestrator.node.secrets import MASK, looks_secret
 from orchestrator.plan.model import Plan
-from orchestrator.report import charts, curves, excerpts
+from orchestrator.report import axes, charts, curves, excerpts
 from orchestrator.report.masking import PageMasker, values_in
 from orchestrator.report.page import Callout, Chart, Page, Section, Table, Tone
 from orchestrator.run import explain, states
@@ -69,7 +69,7 @@ def _secrets(run: Run, plan: Plan | None) -> Iterator[str]:
 
 
 def _figures(now: Status, plan: Plan | None, points: Sequence[Progress]) -> Iterator[tuple[str, str]]:
-    yield "Started", charts.moment(now.created)[:16]
+    yield "Started", axes.moment(now.created)[:16]
     if now.ended or now.live:
         yield "Took" if now.ended else "So far", duration(max(0.0, (now.ended or time.time()) - now.created))
     yield "Nodes", str(len(now.nodes))
@@ -103,7 +103,7 @@ def _attempts(attempts: Sequence[Attempt], verdicts: Mapping[int, Verdict | None
             lives.setdefault(span.row, []).append(span)
         took = duration(max(0.0, max(span.end for span in spans) - attempt.created))
         why = f"{_culprit(verdict)}: {verdict.cause}" if verdict else ""
-        state, began = states.run_state(attempt.states()).value, charts.moment(attempt.created)[:19]
+        state, began = states.run_state(attempt.states()).value, axes.moment(attempt.created)
         rows.append([str(attempt.number), began, took, hosts.fold(attempt.names), state, why])
     chart = Chart("Timeline", charts.timeline(_folded(lives)), wide=True)
     return Section("Attempts", "", [chart], [Table(["Attempt", "Began", "Took", "Nodes", "State", "Cause"], rows)])

@@ -39,16 +39,23 @@ def opened(browser):
 
     def open_report(path):
         page.goto(path.as_uri(), timeout=120_000)
-        page.wait_for_selector("body.drawn", timeout=120_000)
         return page
 
     yield open_report
-    assert page.locator("img, a, iframe").count() == 0
+    assert page.locator("img, a, iframe, script").count() == 0
     assert trouble == []
 
 
-def traces(page, caption):
-    return page.locator(f"figure:has(figcaption:text-is('{caption}')) .chart").evaluate("chart => chart.data")
+def chart(page, caption):
+    return page.locator(f"figure:has(figcaption:text-is('{caption}'))")
+
+
+def hovers(page, caption):
+    return chart(page, caption).locator("circle title, rect title").all_text_contents()
+
+
+def values(page, caption):
+    return [text.rpartition(": ")[2] for text in hovers(page, caption)]
 
 
 def test_a_failed_runs_report_shows_it_all_as_text_and_without_secrets(local, opened, monkeypatch):
@@ -76,15 +83,14 @@ def test_a_failed_runs_report_shows_it_all_as_text_and_without_secrets(local, op
     page = opened(path)
     assert page.locator("aside.bad h2").inner_text() == f"node2: ValueError: {MARKUP}"
     assert page.locator("details[open] .marked samp").inner_text() == f"ValueError: {MARKUP}"
-    assert [(each["x"], each["y"]) for each in traces(page, "Loss")] == [([1, 2, 3], [0.1, 0.2, 0.3])] * 2
-    assert traces(page, "Throughput (steps a second)")[0]["y"] == [2, 2, 2]
-    assert {each["name"]: each["y"] for each in traces(page, "Timeline")} == {
-        "stopped": ["node1"] * 2,
-        "failed": ["node2"] * 2,
-    }
-    assert traces(page, "GPU use")[0]["z"] == [[90, 90]]
-    assert traces(page, "RDMA sent (GB/s)")[0]["y"][0] == pytest.approx(1, rel=0.01)
-    assert page.locator(".scatterlayer .trace path.js-line").count() >= 4
+    assert hovers(page, "Loss") == [f"attempt {n}, step {step}: 0.{step}" for n in (1, 2) for step in (1, 2, 3)]
+    assert values(page, "Throughput (steps a second)") == ["2"] * 6
+    ends = [f"{node}, attempt {n}: {end}" for node, end in (("node1", "stopped"), ("node2", "failed")) for n in (1, 2)]
+    assert [text.partition("\n")[0] for text in hovers(page, "Timeline")] == ends
+    assert values(page, "GPU use") == ["90%"] * 2
+    assert float(values(page, "RDMA sent (GB/s)")[0]) == pytest.approx(1, rel=0.01)
+    first, _, last = (dot.bounding_box() for dot in chart(page, "Loss").locator("circle").all()[:3])
+    assert last["x"] - first["x"] > 300 and first["y"] - last["y"] > 100
     assert run.latest.plan().nodes[0].reasons["MASTER_ADDR"] in page.locator("tr:has-text('MASTER_ADDR')").inner_text()
 
 
@@ -100,9 +106,9 @@ def test_a_benchmarks_report_has_its_curve_and_its_links(local, opened, monkeypa
     told = local.orch("report", "--json", "--out", "b.html").expect(0).json()
 
     page = opened(local.cwd / told["path"])
-    assert traces(page, "busbw (GB/s)")[0]["y"] == [1, 10]
-    assert traces(page, "busbw between nodes")[0]["z"] == [[None, 40, 4], [40, None, 0], [4, 0, None]]
-    assert MARKUP in page.locator(".ytick text").all_text_contents()
+    assert values(page, "busbw (GB/s)") == ["1", "10"]
+    assert values(page, "busbw between nodes") == [f"{value} GB/s" for value in (40, 4, 40, 0, 4, 0)]
+    assert chart(page, "busbw between nodes").locator(".rows span").all_text_contents() == nodes
     assert page.locator("aside.bad h2").inner_text() == f"Slow nodes: {MARKUP}"
 
 
