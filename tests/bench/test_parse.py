@@ -95,6 +95,9 @@ def test_output_cut_at_any_place_is_no_result():
         (GOOD.replace(ROW, ROW.replace("0.06", "nan") + f"\n{ROW}"), "line 4"),
         (GOOD + "gpu01: Test NCCL failure common.cu:1 'remote error'", "Test NCCL failure"),
         (GOOD * 2, "2 runs"),
+        (HEAD + TITLES, "before its first row"),
+        ("There are not enough slots available in the system to satisfy the 4\nslots", "too few slots"),
+        (f"{HEAD}gpu01:1:2 [0] a.cc:1 NCCL WARN No such device\ngpu01: Test NCCL failure a.cu:1 'x'", "No such device"),
         (GOOD.replace(HEAD, HEAD.splitlines(keepends=True)[0]) * 8, "8 separate one-rank tests.*without MPI"),
     ],
 )

@@ -6,8 +6,12 @@ from orchestrator.errors import InputError
 from orchestrator.failures.logfiles import evidence_from_files
 from orchestrator.failures.verdict import explain
 from tests.support import samples as captured
+from tests.support.base import write
+from tests.support.samples import fixture
 
 LOG = "start\nTraceback (most recent call last):\n  File \"t.py\", line 2, in <module>\n    f()\nKeyError: 'x'\n"
+NO_CHECKPOINT = "ValueError: Can't find a valid checkpoint at out/checkpoint-6"
+PEER_GONE = "RuntimeError: [pair.cc:1] Connection closed by peer [192.0.2.2]:4000"
 FAILED_PAIRS = {
     "accelerate-cpu-flag-silent-world-size-1": (0, None, "never-formed"),
     "llamafactory-resume-optimizer-cpu0-error": (1, 1, "python-exception"),
@@ -33,6 +37,28 @@ def test_each_captured_pair_gets_its_true_cause(samples, pair, order):
     assert (verdict.rank, verdict.kind) == (rank, kind)
     assert verdict.node == f"{pair}.rank{node}" or kind == "never-formed"
     assert verdict.everywhere == pair.startswith(("accelerate", "llamafactory"))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize(
+    ("last_words", "kind"),
+    [
+        ("", None),
+        ('gpu02:7:7 [0] init.cc:1 NCCL WARN Missing "iommu=pt" from kernel command line\n', None),
+        (prefixed("[rank1]: ", LOG), "python-exception"),
+        (prefixed("[rank1]: ", LOG.replace("KeyError: 'x'", NO_CHECKPOINT)), "checkpoint-missing"),
+        (
+            "Memory access fault by GPU node-3 (Agent handle: 0x10) on address (nil). Reason: Unknown.\n",
+            "gpu-memory-fault",
+        ),
+    ],
+)
+def test_a_pair_of_logs_gives_the_cause_and_not_its_echo(tmp_path, last_words, kind, order):
+    steps = fixture("progress/ms-swift-4.txt")
+    echo = prefixed("[rank0]: ", LOG.replace("KeyError: 'x'", PEER_GONE)) if kind else ""
+    logs = [write(tmp_path / "gpu01.log", steps + echo), write(tmp_path / "gpu02.log", steps + last_words)]
+    verdict = explain(evidence_from_files([logs[index] for index in order]))
+    assert (verdict and (verdict.node, verdict.kind)) == (kind and ("gpu02", kind))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from orchestrator.failures.progress import latest, series
+from tests.support.samples import fixture
 
 approx = pytest.approx
 
@@ -24,6 +25,13 @@ def test_captured_trainers_are_read(samples, name, points, first, step, total, l
     assert latest(lines)[:4] == (step, total, loss, approx(pace, abs=0.01))
     losses = [point.loss for point in series(lines) if point.loss is not None]
     assert (len(losses), losses[0], losses[-1]) == (points, first, loss)
+
+
+@pytest.mark.parametrize("trainer", ["megatron", "megatron-swift", "ms-swift-3", "ms-swift-4", "llama-factory"])
+def test_each_trainers_format_is_read(trainer):
+    lines = fixture(f"progress/{trainer}.txt").split("\n")
+    assert latest(lines)[:4] == (6, 40, 1.125, approx(2.5))
+    assert [(point.step, point.loss) for point in series(lines)] == [(2, 3.5), (4, 2.25), (6, 1.125)]
 
 
 @pytest.mark.parametrize(

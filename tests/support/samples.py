@@ -25,3 +25,8 @@ def names(folder):
 def sources():
     """The rows of SOURCES.tsv, as dictionaries."""
     return list(csv.DictReader(read("SOURCES.tsv").splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def fixture(name):
+    """The text of one of the project's own files in these formats, which are always there."""
+    return (CHECKOUT / "tests/fixtures" / name).read_bytes().decode()
