@@ -1,20 +1,35 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-TORCH := torch==2.13.0
+LOCK := requirements.lock
 WORKERS ?= 3
 
 export PATH := $(BIN):$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test simulate chaos test-frameworks test-rdma lint bench tools
+# Between them these use every dependency, and none needs torch.
+OLDEST_TESTS := tests/cli tests/inventory/test_native.py tests/playbook/test_command.py \
+	tests/remote/test_login.py tests/remote/test_known_hosts.py tests/report/test_report.py tests/report/test_top.py \
+	tests/templates/test_limits.py tests/transfer/test_sync.py
+
+.PHONY: demo can-run-demo lock test test-oldest simulate chaos test-frameworks test-rdma lint bench tools
 
 # Two local nodes train a small model.
-demo: .venv/.demo-installed
+demo: can-run-demo .venv/.demo-installed
 	"$(BIN)/orch" up inventories/local.yml
+
+can-run-demo:
+	@scripts/can-run-demo
 
 # ARGS goes to pytest: make test ARGS="tests/run -x"
 test: .venv/.dev-installed tools
 	"$(BIN)/pytest" -n $(WORKERS) --dist loadfile -m "not frameworks and not rdma" $(ARGS)
+
+# The lowest version of each dependency, with the newest of whatever those need.
+test-oldest: .venv/.dev-installed tools
+	"$(BIN)/uv" venv --quiet --clear --python $(PYTHON) .venv-oldest
+	"$(BIN)/uv" pip install --quiet --python .venv-oldest --resolution lowest-direct --editable .
+	"$(BIN)/uv" pip install --quiet --python .venv-oldest --constraint $(LOCK) pip pytest pytest-timeout pexpect playwright jsonschema
+	.venv-oldest/bin/pytest $(OLDEST_TESTS) $(ARGS)
 
 test-frameworks: .venv/.dev-installed tools
 	"$(BIN)/pytest" -m frameworks $(ARGS)
@@ -42,16 +57,24 @@ lint: .venv/.dev-installed
 bench: .venv/.dev-installed tools
 	"$(BIN)/python" -m benchmarks.speed $(ARGS)
 
+# Keeps the versions that still fit. ARGS: --upgrade, --upgrade-package NAME
+lock: | .venv/bin/uv
+	"$(BIN)/uv" pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.10 --no-annotate \
+		--custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
+
 tools:
 	scripts/install-test-tools
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo-installed: pyproject.toml | .venv/bin/pip
-	"$(BIN)/pip" install --quiet $(TORCH) numpy --editable .
+.venv/bin/uv: | .venv/bin/pip
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
+
+.venv/.demo-installed: pyproject.toml $(LOCK) | .venv/bin/pip
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) torch numpy --editable .
 	touch $@
 
-.venv/.dev-installed: pyproject.toml | .venv/bin/pip
-	"$(BIN)/pip" install --quiet $(TORCH) --editable ".[dev]"
+.venv/.dev-installed: pyproject.toml $(LOCK) | .venv/bin/pip
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) --editable ".[dev]"
 	touch $@ .venv/.demo-installed

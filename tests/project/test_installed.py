@@ -63,7 +63,7 @@ def test_the_wheel_ships_every_inventory_template_and_playbook(repository, wheel
 def test_an_installed_orch_trains(source, repository, wheel, venv, make_cluster):
     pip(venv, "uninstall", "--yes", "orch-cluster")
     pip(venv, "install", "--no-compile", wheel if source == "wheel" else f"git+{repository.as_uri()}")
-    assert not list(venv.glob("lib/*/site-packages/torch"))
+    assert not {"torch", "plotly", "pydantic"} & {path.name for path in venv.glob("lib/*/site-packages/*")}
 
     cluster = make_cluster(2)
     cluster.controller.executable = venv / "bin/orch"
@@ -80,3 +80,4 @@ def test_an_installed_orch_trains(source, repository, wheel, venv, make_cluster)
     assert sorted(rank for rank, _, _ in ranks) == ["0", "1"]
     assert all(float(loss) < 0.01 for _, loss, _ in ranks)
     assert len({weights for _, _, weights in ranks}) == 1
+    assert "<svg" in cluster.orch("report", "--out", "-").expect().stdout
