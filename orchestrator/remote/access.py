@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 _TRIES = 3
 
@@ -44,8 +43,8 @@ class NeedsSsh(Failure):
 
     message: str
     fix: str
-    stage: Literal["greeting", "key exchange", "login"]
     question: NewHostKey | LockedKey | None = None  # put only where there is no ssh
+    login_refused: bool = False
     password_refused: bool = False  # a second try would only bring a lock-out nearer
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.remote import workers
 from orchestrator.remote.access import Failure
@@ -14,6 +14,7 @@ from orchestrator.remote.access import Failure
 T = TypeVar("T")
 CONNECT_SECONDS = 15.0
 LOGIN_SECONDS = 60.0
+LOOK_SECONDS = 0.1
 _RETRY_PAUSES = (0.1, 0.3, 0.6, 1.2, 2.5, 4.0)
 
 
@@ -34,7 +35,9 @@ class ConnectionTry:
         self._closers: list[Callable[[], object]] = []
         self._lock = threading.Lock()
         self._abandoned = threading.Event()
-        self._news = threading.Event()  # for `run`: a nearer deadline, the end of the work, or abandonment
+        self._done = threading.Event()
+        self._result: Any = None
+        self._error: Exception | None = None
 
     @property
     def seconds_left(self) -> float:
@@ -44,9 +47,7 @@ class ConnectionTry:
         """What follows may take `seconds`; after that, this is the explanation."""
         if self._abandoned.is_set():
             raise self._step[1]
-        before, self._step = self._step[0], (min(self._end, time.monotonic() + seconds), Failure(message, fix))
-        if self._step[0] < before:
-            self._news.set()
+        self._step = (min(self._end, time.monotonic() + seconds), Failure(message, fix))
 
     def own(self, close: Callable[[], object]) -> None:
         """`close` is called if the attempt fails. It must not block."""
@@ -60,35 +61,42 @@ class ConnectionTry:
     def abandon(self) -> None:
         with self._lock:
             self._abandoned.set()
-        self._news.set()
         self.close_all()
 
-    def run(self, work: Callable[[], T]) -> T:
+    def start(self, work: Callable[[], object]) -> None:
         """`work` gets a thread of its own, since some steps (a name look-up) cannot be interrupted."""
-        results: list[T] = []
-        errors: list[Exception] = []
 
         def guarded() -> None:
             try:
-                results.append(self._with_retries(work))
+                self._result = self._with_retries(work)
             except Exception as error:
-                errors.append(error)
-            self._news.set()
+                self._fail(error)
+            self._done.set()
 
         workers.start(guarded)
+
+    def is_over(self, wait: float = 0) -> bool:
+        """Asking is what enforces the time limits."""
+        if not (self._done.is_set() or (wait and self._done.wait(wait))):
+            deadline, failure = self._step
+            if time.monotonic() >= deadline or self._abandoned.is_set():
+                self._fail(failure)
+        return self._done.is_set() or self._error is not None
+
+    def result(self) -> Any:
         try:
-            while not results and not errors:
-                deadline, failure = self._step
-                if time.monotonic() >= deadline or self._abandoned.is_set():
-                    raise failure
-                self._news.wait(min(LOGIN_SECONDS, deadline - time.monotonic()))
-                self._news.clear()
-            if errors:
-                raise errors[0]
+            while not self.is_over(LOOK_SECONDS):
+                pass
         except BaseException:
             self.abandon()
             raise
-        return results[0]
+        if self._error:
+            raise self._error
+        return self._result
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self.abandon()
 
     def _with_retries(self, work: Callable[[], T]) -> T:
         for pause in _RETRY_PAUSES:

@@ -6,6 +6,7 @@ import threading
 import zlib
 from contextlib import suppress
 from functools import cache
+from glob import glob
 from pathlib import Path
 from shlex import quote
 
@@ -36,7 +37,9 @@ class NoHelper(Failure):
 @cache
 def _texts() -> dict[str, str]:
     root = Path(stage.__file__).parents[1]
-    return {str(path.relative_to(root)): path.read_text("utf-8") for path in sorted(root.rglob("*.py"))}
+    return {
+        name: (root / name).read_bytes().decode() for name in sorted(glob("**/*.py", root_dir=root, recursive=True))
+    }
 
 
 @cache

@@ -1,11 +1,18 @@
 """The usual reasons why a host cannot be reached, worded once for every transport."""
 
+import shutil
+
 from orchestrator.remote.access import Failure
 from orchestrator.text import printable
 
 CHECK_NETWORK = "Check that it is up, and that no firewall is in the way."
 CHECK_LOGIN = "Check `user` and `key` in the inventory, or pass --ask-pass."
 INSTALL_SSH = "Install the OpenSSH client, which orch then uses by itself."
+
+
+def require_ssh(what: str) -> None:
+    if not shutil.which("ssh"):
+        raise Failure(f"{what} needs ssh on this machine", INSTALL_SSH)
 
 
 def no_answer(port: int) -> Failure:

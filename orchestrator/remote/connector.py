@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from orchestrator.errors import Unreachable
 from orchestrator.events import QUIET, Reporter
@@ -19,9 +20,9 @@ from orchestrator.inventory.model import Node
 from orchestrator.remote import bootstrap
 from orchestrator.remote.access import Access as Access
 from orchestrator.remote.access import Answers, Failure, LockedKey, NeedsSsh, locked
-from orchestrator.remote.attempt import LOGIN_SECONDS, ConnectionTry
-from orchestrator.remote.causes import INSTALL_SSH
-from orchestrator.remote.fleet import Fleet, Outcomes, in_parallel
+from orchestrator.remote.attempt import LOGIN_SECONDS, LOOK_SECONDS, ConnectionTry
+from orchestrator.remote.causes import require_ssh
+from orchestrator.remote.fleet import Fleet, Outcomes, show_progress
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.session import Session
 from orchestrator.remote.ssh.config import Config
@@ -36,12 +37,6 @@ if TYPE_CHECKING:
 _DESCRIPTORS_A_NODE = 6  # with the run's log files
 
 
-class _NotConnected(Unreachable):
-    def __init__(self, node: str, failure: Failure) -> None:
-        super().__init__(node, failure.message, failure.fix)
-        self.question = failure.question
-
-
 class Connector:
     def __init__(self, access: Access | None = None, reporter: Reporter = QUIET) -> None:
         self.access = access or Access()
@@ -49,7 +44,7 @@ class Connector:
         self._answers = Answers(self.access)
         self._known_hosts = KnownHosts(self._answers, reporter)
         self._fell_back: dict[str, NeedsSsh] = {}  # by node; kept while ssh gets in, so that reconnections start there
-        self._sessions: list[Session] = []
+        self._sessions: WeakSet[Session] = WeakSet()  # one that lives is held by its pipe or its reader
         self._attempts: set[ConnectionTry] = set()
         self._lock = threading.Lock()
         self._config: Config | None = None
@@ -73,12 +68,20 @@ class Connector:
         merged: Outcomes[Session] = Outcomes()
         names = list(by_name)
         while names:
+            attempts = {name: self._begin(by_name[name], timeout) for name in names}
             with self._reporter.phase("Connecting"):
-                tasks = {name: partial(self.open, by_name[name], timeout) for name in names}
-                outcomes = in_parallel(tasks, self._reporter)
-            merged.results |= outcomes.results
-            merged.errors |= outcomes.errors
-            questions = {n: e.question for n, e in outcomes.errors.items() if isinstance(e, _NotConnected)}
+                waiting = list(names)
+                while waiting:
+                    attempts[waiting[-1]].is_over(LOOK_SECONDS)
+                    before, waiting = waiting, [name for name in waiting if not attempts[name].is_over()]
+                    if waiting != before:
+                        show_progress(self._reporter, waiting, len(names))
+            questions = {}
+            for name, attempt in attempts.items():
+                try:
+                    merged.results[name] = self._finish(by_name[name], attempt)
+                except Unreachable as error:
+                    merged.errors[name], questions[name] = error, getattr(error.__cause__, "question", None)
             answered = self._answers.ask(filter(None, questions.values()))
             names = [name for name, question in questions.items() if question in answered]
         return Outcomes(
@@ -88,14 +91,21 @@ class Connector:
 
     def open(self, node: Node, timeout: float | None = None) -> Session:
         """One new session within `timeout`, or Unreachable. Asks nothing, so any thread may use it to reconnect."""
+        return self._finish(node, self._begin(node, timeout))
+
+    def _begin(self, node: Node, timeout: float | None) -> ConnectionTry:
         attempt = ConnectionTry(timeout)
         with self._lock:
             self._attempts.add(attempt)
+        attempt.start(partial(self._start, node, attempt))
+        return attempt
+
+    def _finish(self, node: Node, attempt: ConnectionTry) -> Session:
         try:
-            session = attempt.run(partial(self._start, node, attempt))
+            session: Session = attempt.result()
         except Failure as failure:
             self._fell_back.pop(node.name, None)
-            raise _NotConnected(node.name, failure) from None
+            raise Unreachable(node.name, failure.message, failure.fix) from failure
         except OSError as error:
             raise Unreachable(node.name, f"this machine could not connect: {error.strerror or error}") from error
         except Exception as error:  # whatever a server sends, the thread that reconnects must live on
@@ -103,7 +113,7 @@ class Connector:
             raise Unreachable(node.name, f"the connection failed unexpectedly: {error!r}", fix) from error
         else:
             with self._lock:
-                self._sessions = [*(other for other in self._sessions if other.alive), session]
+                self._sessions.add(session)
             return session
         finally:
             with self._lock:
@@ -112,7 +122,7 @@ class Connector:
     def close(self) -> None:
         """Waits for no node."""
         with self._lock:
-            attempts, sessions, self._sessions = list(self._attempts), self._sessions, []
+            attempts, sessions, self._sessions = list(self._attempts), list(self._sessions), WeakSet()
             transports, self._openssh = (self._ssh, self._openssh), None
         for attempt in attempts:
             attempt.abandon()
@@ -136,7 +146,9 @@ class Connector:
             return session
         target = resolve(self._ssh_config(), node)
         before = self._fell_back.get(node.name)
-        if not before and not self._starts_with_ssh(node, target):
+        if reason := self._only_ssh(node, target):
+            require_ssh(reason)
+        elif not before:
             try:
                 # The node's sshd starts up while we import Paramiko.
                 connected = None if target.jump or target.proxy_command else by_tcp(target, attempt)
@@ -151,18 +163,12 @@ class Connector:
                 return greet(pipe)
         return self._system_ssh().run(target, command, attempt, greet, before)
 
-    def _starts_with_ssh(self, node: Node, target: Target) -> bool:
-        """Where there is no ssh, Paramiko does its best, unless that could let a revoked key pass."""
-        reasons = {hop.only_ssh for hop in target.hops if hop.only_ssh}
+    def _only_ssh(self, node: Node, target: Target) -> str:
+        """Why Paramiko gets no try, if so."""
         if node.connection == "openssh":
-            reasons.add("`connection: openssh`")
-        elif any(entry.marker == "@cert-authority" for hop in target.hops for entry in self._known_hosts.entries(hop)):
-            reasons.add("@cert-authority")
-        if reasons and shutil.which("ssh"):
-            return True
-        if binding := reasons & {"`connection: openssh`", "RevokedHostKeys"}:
-            raise Failure(f"{min(binding)} needs ssh on this machine", INSTALL_SSH)
-        return False
+            return "`connection: openssh`"
+        markers = {entry.marker for hop in target.hops for entry in self._known_hosts.entries(hop)}
+        return "@cert-authority" if "@cert-authority" in markers else max(hop.only_ssh for hop in target.hops)
 
     def _ssh_config(self) -> Config:
         with self._lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -33,6 +33,11 @@ class Outcomes(Generic[T]):
         return self.results
 
 
+def show_progress(reporter: Reporter, waiting: Collection[str], total: int) -> None:
+    last = f", waiting for {', '.join(waiting)}" if 0 < len(waiting) <= 3 else ""
+    reporter.progress(f"{total - len(waiting)}/{total} nodes{last}")
+
+
 def in_parallel(tasks: Mapping[str, Callable[[], T]], reporter: Reporter = QUIET) -> Outcomes[T]:
     finished: queue.SimpleQueue[tuple[str, Any, BaseException | None]] = queue.SimpleQueue()
 
@@ -45,11 +50,12 @@ def in_parallel(tasks: Mapping[str, Callable[[], T]], reporter: Reporter = QUIET
     for name in tasks:  # daemon threads, so that Ctrl-C never waits for a node
         workers.start(partial(attempt, name))
     ended: dict[str, tuple[Any, BaseException | None]] = {}
-    while len(ended) < len(tasks):
+    waiting = dict(tasks)
+    while waiting:
         name, result, error = finished.get()
         ended[name] = result, error
-        waiting = [name for name in tasks if name not in ended] if len(tasks) - len(ended) <= 3 else []
-        reporter.progress(f"{len(ended)}/{len(tasks)} nodes" + (f", waiting for {', '.join(waiting)}" * bool(waiting)))
+        del waiting[name]
+        show_progress(reporter, waiting, len(tasks))
     outcomes: Outcomes[T] = Outcomes()
     for name in tasks:
         result, error = ended[name]

@@ -26,8 +26,8 @@ class User:
         self.controller = cluster.new_controller()
         self.ssh = self.controller.home / ".ssh"
         self._calls = self.controller.write("calls", "")
-        spy = f'#!/bin/sh\nprintf "%s\\n" "$@" | grep -A1 -x -e -- >>{self._calls}\nexec {need("ssh")} "$@"\n'
-        self.controller.write("bin/ssh", spy).chmod(0o755)
+        note = f'[ $1 = -G ] || printf "%s\\n" "$@" | grep -A1 -xe -- >>{self._calls}'
+        self.controller.write("bin/ssh", f'#!/bin/sh\n{note}\nexec {need("ssh")} "$@"\n', 0o755)
         self.env = {"PATH": f"{self.controller.cwd}/bin:{self.controller.env['PATH']}"}
 
     def configure(self, text):
@@ -77,7 +77,7 @@ def test_settings_that_paramiko_cannot_follow_go_to_ssh(user, hosts):
         "unlisted": "Ciphers chacha20-poly1305@openssh.com",
         "disjoint": "HostKeyAlgorithms rsa-sha2-512",
         "command": f"HostKeyAlias command\nKnownHostsCommand /bin/cat {known}",
-        "canonical": "CanonicalizeHostname yes",
+        "bound": "BindInterface eth0",
         "proxy": "Ciphers chacha20-poly1305@openssh.com\nProxyCommand ssh -W plain:22 strict",
         "unused": "ControlPath ~/absent-%n\nServerAliveInterval 9",
     }
@@ -85,6 +85,15 @@ def test_settings_that_paramiko_cannot_follow_go_to_ssh(user, hosts):
     found = user.reach(list(settings))
     assert "no algorithm in common" in found.pop("disjoint")
     assert found == {**dict.fromkeys(found, "ssh"), "listed": "paramiko", "unused": "paramiko"}
+
+
+def test_match_and_canonical_names_are_read_by_ssh_and_cost_no_fallback(user):
+    key = (user.ssh / "id_ed25519").rename(user.ssh / "a key")
+    user.configure(
+        f"CanonicalizeHostname yes\nMatch originalhost far exec true\nHostName plain\nProxyJump strict\n"
+        f'Match all\nIdentityFile "{key}"\n'
+    )
+    assert user.reach(["far", "kex"]) == {"far": "paramiko", "kex": "ssh"}
 
 
 def test_a_live_control_master_is_used(user):
@@ -156,7 +165,7 @@ def test_a_certificate_logs_in_wherever_its_key_is(user, hosts):
     assert user.reach({"plain": {"key": "~/.ssh/own"}}) == {"plain": "paramiko"}
     user.start_agent()
     user.run("ssh-add", user.ssh / "own")
-    assert user.reach(["plain"]) == {"plain": "paramiko"}
+    assert user.reach(["plain"]) == {"plain": "ssh"}
     user.run("ssh-add", "-d", user.ssh / "own-cert.pub")
     user.configure("CertificateFile ~/.ssh/own-cert.pub\n")
     assert user.reach(["plain"]) == {"plain": "ssh"}
@@ -177,7 +186,7 @@ def test_a_password_follows_a_key_and_a_wrong_one_is_sent_once(make_cluster):
 
 def test_without_ssh_paramiko_does_what_it_can_and_says_what_it_cannot(user):
     user.run("ssh-keygen", "-q", "-p", "-a", "1", "-N", "secret", "-f", user.ssh / "id_ed25519")
-    user.configure("CanonicalizeHostname yes\nHost strict\nRevokedHostKeys /dev/null\n")
+    user.configure("Host strict\nRevokedHostKeys /dev/null\n")
     user.controller.inventory(nodes=["plain", "kex", "strict"])
     without = ["env", "PATH=/absent", user.controller.executable, "exec", "--", "true"]
     said = user.controller.run(without).expect(3).stderr

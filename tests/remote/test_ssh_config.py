@@ -1,5 +1,6 @@
 """Our reading of ssh_config, with `ssh -G` as the judge."""
 
+import re
 import subprocess
 
 import pytest
@@ -57,10 +58,12 @@ Host *
 HOSTS = ["gpu01", "gpu02", "gpu09", "GPU03", "early", "rented", "tunnel", "a.inner", "direct.inner", "tested", "x"]
 
 
-@pytest.fixture
-def config_file(tmp_path):
+@pytest.fixture(params=["read by orch", "read by ssh"])
+def config_file(tmp_path, request):
     (tmp_path / "conf.d").mkdir()
     for name, text in FILES.items():
+        if request.param == "read by orch":
+            text = re.sub(r"Match .*\n( .*\n)*", "", text)
         (tmp_path / name).write_text(text.replace("{folder}", str(tmp_path)))
         (tmp_path / name).chmod(0o600)
     return tmp_path / "config"
@@ -100,24 +103,23 @@ def test_a_jump_host_for_every_host_is_not_its_own(tmp_path):
     assert (jump.host, jump.jump) == ("gate.example", None)
 
 
-@pytest.mark.parametrize("line", ["Match localnetwork 192.0.2.0/24", "Include %d/more"])
-def test_what_only_a_newer_ssh_reads_is_asked_of_ssh(tmp_path, monkeypatch, line):
-    (tmp_path / "config").write_text(f"{line}\nMatch tagged a\n Port 2\n")
+@pytest.mark.parametrize("line", ["Match all", "Include %d/more", "CanonicalizeHostname yes", r"User a\\b"])
+def test_a_line_that_only_ssh_reads_is_named_where_there_is_no_ssh(tmp_path, monkeypatch, line):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert target(tmp_path / "config", "x").port == 22
-    (tmp_path / "ssh").write_text("#!/bin/sh\necho port 7; echo stricthostkeychecking false\n")
-    (tmp_path / "ssh").chmod(0o755)
-    found = target(tmp_path / "config", "x")
-    assert (found.port, found.strictness, found.only_ssh) == (7, "no", f"{tmp_path}/config:1")
+    (tmp_path / "config").write_text("Port 2 # plain\n")
+    assert target(tmp_path / "config", "x").port == 2
+    (tmp_path / "config").write_text(f"Port 2\n{line}\n")
+    with pytest.raises(Failure, match="config:2 needs ssh"):
+        target(tmp_path / "config", "x")
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('Host x\n User "alice\n', "config:2: a quote is not closed"),
-        ("Port\n", "config:1: Port has no value"),
+        ('Host x\n User "alice\n', "config line 2: invalid quotes"),
+        ("Port\n", "config line 1: no argument"),
         ("Port 99999\n", "is not a port"),
-        ("Match host\n", "config:1: Match host has no value"),
+        ("Match host\n", "config line 1: Bad Match"),
         ("Include {file}\n", "circle"),
         ("Host x\n ProxyJump y\nHost y\n ProxyJump x\n", "circle"),
     ],
@@ -130,5 +132,5 @@ def test_a_mistake_is_named(tmp_path, text, words):
 
 @pytest.mark.parametrize("keys", [{"user": "a;b"}, {"user": "$(b)"}, {"user": "-oX"}, {"jump": "a`b`"}])
 def test_a_name_with_shell_syntax_never_reaches_a_proxy_command(config_file, keys):
-    with pytest.raises(Failure, match="cannot be the name"):
+    with pytest.raises(Failure, match="cannot be the name|invalid hostname"):
         target(config_file, "tunnel", **keys)

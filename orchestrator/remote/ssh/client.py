@@ -2,20 +2,18 @@
 
 import math
 import threading
-from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import replace
+from typing import cast
 
 import paramiko
 
 from orchestrator.remote import causes
 from orchestrator.remote.access import Answers, Failure, NeedsSsh
-from orchestrator.remote.attempt import CONNECT_SECONDS, LOGIN_SECONDS, ConnectionTry, Dropped, Gate
+from orchestrator.remote.attempt import CONNECT_SECONDS, LOGIN_SECONDS, LOOK_SECONDS, ConnectionTry, Dropped, Gate
 from orchestrator.remote.pipe import Pipe
 from orchestrator.remote.ssh import streams
-from orchestrator.remote.ssh.identities import Keyring
 from orchestrator.remote.ssh.known_hosts import KnownHosts
-from orchestrator.remote.ssh.login import Login
+from orchestrator.remote.ssh.login import KeyFiles, Login
 from orchestrator.remote.ssh.streams import ChannelPipe, Stream
 from orchestrator.remote.ssh.target import Target
 from orchestrator.remote.ssh.transport import Transport
@@ -27,9 +25,9 @@ _SILENCE_THAT_IS_DEATH = 1.5  # a living helper behind it speaks every second
 class Ssh:
     def __init__(self, answers: Answers, known_hosts: KnownHosts) -> None:
         self._password = answers.access.password
-        self._keyring = Keyring(answers)
+        self._key_files = KeyFiles(answers)
         self._known_hosts = known_hosts
-        self._jumps: dict[object, tuple[ConnectionTry, Future[Transport]]] = {}
+        self._jumps: dict[object, ConnectionTry] = {}
         self._lock = threading.Lock()
         self._proxies = Gate()
 
@@ -39,26 +37,21 @@ class Ssh:
             channel = transport.open_session()
             channel.exec_command(command)
         except _BROKEN as error:
-            message = "the server accepted the login, but would not run a command"
-            raise NeedsSsh(message, "Check sshd's log.", "login") from error
+            raise NeedsSsh("the server accepted the login, but would not run a command", "Check sshd's log.") from error
         return ChannelPipe(channel, transport.stream)
 
     def close(self) -> None:
         with self._lock:
             jumps, self._jumps = self._jumps, {}
-        for attempt, _ in reversed(jumps.values()):
+        for attempt in reversed(jumps.values()):
             attempt.abandon()
 
     def _connect(self, target: Target, attempt: ConnectionTry) -> Transport:
-        with ExitStack() as waiting:
-            if target.jump:
-                pipe = self._by_jump(target.jump, target, attempt)
-            elif target.proxy_command:
-                waiting.enter_context(self._proxies.passing(attempt))
-                pipe = streams.by_command(target.proxy_command, attempt)
-            else:
-                pipe = streams.by_tcp(target, attempt)
-            return self._log_in(target, Stream(pipe), attempt)
+        if target.proxy_command:
+            with self._proxies.passing(attempt):
+                return self._log_in(target, Stream(streams.by_command(target.proxy_command, attempt)), attempt)
+        pipe = self._by_jump(target.jump, target, attempt) if target.jump else streams.by_tcp(target, attempt)
+        return self._log_in(target, Stream(pipe), attempt)
 
     def _log_in(self, target: Target, stream: Stream, attempt: ConnectionTry) -> Transport:
         entries = self._known_hosts.entries(target)
@@ -74,7 +67,7 @@ class Ssh:
             raise _explain(error, target, transport) from error
         self._known_hosts.check(target, entries, key)
         attempt.step(LOGIN_SECONDS, "timed out while logging in", "Check its load, and its LDAP or NFS servers.")
-        Login(transport, target, self._password).run(self._keyring)
+        Login(transport, target, self._password).run(self._key_files)
         return transport
 
     def _by_jump(self, jump: Target, target: Target, attempt: ConnectionTry) -> Pipe:
@@ -105,17 +98,12 @@ class Ssh:
         """The shared connection. Whoever finds none makes it, and the others share the outcome."""
         waiting.step(math.inf, f"jump host {jump.alias}: timed out", causes.CHECK_NETWORK)
         with self._lock:
-            ours = jump.route not in self._jumps or _is_spent(self._jumps[jump.route][1])
-            if ours:
-                self._jumps[jump.route] = ConnectionTry(waiting.seconds_left - 0.1), Future()
-            attempt, outcome = self._jumps[jump.route]
-        if ours:
-            try:
-                outcome.set_result(attempt.run(lambda: self._connect(jump, attempt)))
-            except Exception as error:
-                outcome.set_exception(error)
+            if jump.route not in self._jumps or _is_spent(self._jumps[jump.route]):
+                new = self._jumps[jump.route] = ConnectionTry(waiting.seconds_left - 2 * LOOK_SECONDS)
+                new.start(lambda: self._connect(jump, new))
+            shared = self._jumps[jump.route]
         try:
-            return outcome.result()
+            return cast(Transport, shared.result())
         except Failure as failure:
             prefix = "" if failure.message.startswith("jump host ") else f"jump host {jump.alias}: "
             if isinstance(failure, NeedsSsh):
@@ -123,21 +111,21 @@ class Ssh:
             raise Failure(prefix + failure.message, failure.fix, failure.question) from None
 
 
-def _is_spent(outcome: Future[Transport]) -> bool:
-    return outcome.done() and (outcome.exception() is not None or not outcome.result().is_active())
+def _is_spent(attempt: ConnectionTry) -> bool:
+    try:
+        return attempt.is_over() and not attempt.result().is_active()
+    except Exception:
+        return True
 
 
 def _explain(error: Exception, target: Target, transport: Transport) -> Failure:
-    if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
-        return NeedsSsh(f"no algorithm in common with its server: {error}", causes.INSTALL_SSH, "key exchange")
     if transport.remote_version:
-        return NeedsSsh(
-            f"the key exchange broke off{f': {error}' if str(error) else ''}", causes.INSTALL_SSH, "key exchange"
-        )
-    stream = transport.stream
-    said = causes.last_lines(stream.pipe.last_words())
-    if said and not causes.was_dropped(said):  # under ssh, the command's own prompts are answered
-        return NeedsSsh(f"its ProxyCommand failed: {said}", "Check ProxyCommand in ~/.ssh/config.", "greeting")
-    if stream.reads and not stream.first_bytes.startswith((b"Exceeded MaxStartups", b"Not allowed at this time")):
-        return NeedsSsh(f"what answers on port {target.port} is not an SSH server", "Check `port:`.", "greeting")
+        incompatible = isinstance(error, paramiko.ssh_exception.IncompatiblePeer)
+        what = "no algorithm in common with its server" if incompatible else "the key exchange broke off"
+        return NeedsSsh(f"{what}: {error}".removesuffix(": "), causes.INSTALL_SSH)
+    if (words := causes.last_lines(transport.stream.pipe.last_words())) and not causes.was_dropped(words):
+        return NeedsSsh(f"its ProxyCommand failed: {words}", "Check ProxyCommand.")  # under ssh, prompts get answers
+    said = transport.stream.first_bytes
+    if said and not said.startswith((b"Exceeded MaxStartups", b"Not allowed at this time")):
+        return Failure(f"what answers on port {target.port} is not an SSH server", "Check `port:`.")
     return Dropped()

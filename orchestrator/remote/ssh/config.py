@@ -1,37 +1,29 @@
-"""Reads ssh_config as OpenSSH does. Paramiko's reader skips Include and lets unknown Match criteria match."""
-
-from __future__ import annotations
+"""Reads an ssh_config of Host and Include. Any other is left to `ssh -G`, which costs a process for each host."""
 
 import glob
 import os
 import re
+import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import chain, groupby
 
+from orchestrator.remote import causes
 from orchestrator.remote.access import Failure
 from orchestrator.text import encoding_of
 
 Settings = dict[str, list[str]]  # by lower-case keyword
-UNREAD = "#unread"  # among the settings, if a line that may apply can be read only by ssh
-SYSTEM_FILE = "/etc/ssh/ssh_config"
+_Hosts = tuple[list[str], ...]  # the patterns of each Host line that a setting is under
 _MAX_DEPTH = 16
 _LINE = re.compile(r"\s*([^\s=#]+)\s*=?\s*(.*?)\s*")
-_WORD = re.compile(r"""(?:\\["'\\ ]|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^\s"'])+|(["'])""")
-_PIECE = re.compile(r"""\\(["'\\ ])|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
-_ADDING = ("identityfile", "certificatefile")
 _PROXIES = ("proxyjump", "proxycommand")
-_COMMANDS = ("proxycommand", "localcommand", "remotecommand", "knownhostscommand")
+_FLAGS = {"user": "-l", "port": "-p", "proxyjump": "-J"}
+_SOME_DEFAULT_KEYS = {"~/.ssh/id_rsa", "~/.ssh/id_ecdsa_sk", "~/.ssh/id_ed25519_sk"}
 
 
-@dataclass(frozen=True)
-class _Line:
-    place: str
-    keyword: str
-    words: tuple[str, ...]
-    included: tuple[tuple[_Line, ...], ...] = ()
+class _Unread(Exception):
+    """With the place of a line that only ssh can read, or find fault with."""
 
 
 @cache
@@ -51,17 +43,6 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return found
 
 
-def _words(text: str, place: str) -> tuple[str, ...]:
-    words = []
-    for word in _WORD.finditer(text):
-        if word[1]:
-            raise Failure(f"{place}: a quote is not closed", "Correct that line.")
-        if word[0].startswith("#"):
-            break
-        words.append(_PIECE.sub(lambda p: p[1] or re.sub(r"""\\(["'\\])""", r"\1", p[2] or p[3] or ""), word[0]))
-    return tuple(words)
-
-
 def read_text(path: str) -> str:
     """One of ssh's files; empty if it cannot be read, as for ssh."""
     try:
@@ -73,110 +54,84 @@ def read_text(path: str) -> str:
     return data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")  # a path may be any bytes
 
 
-def _parse(path: str, folder: str, depth: int = 0) -> tuple[_Line, ...]:
-    if depth > _MAX_DEPTH:
-        raise Failure(f"{path}: Include goes round in a circle", "Correct that file.")
-    lines = []
+def _words(keyword: str, value: str) -> list[str]:
+    """Empty for a line that is left to ssh."""
+    if keyword.endswith("command") and value:
+        return [value]
+    value = re.sub(r"""\s#[^"']*$""", "", value)
+    intricate = r"[\\#\0%$]" if keyword == "include" else r"[\\#\0]"
+    if keyword in ("match", "canonicalizehostname") or re.search(intricate, value):
+        return []
+    try:
+        return shlex.split(value) if '"' in value or "'" in value else value.split()
+    except ValueError:
+        return []
+
+
+def _parse(path: str, folder: str, outer: _Hosts = (), depth: int = 0) -> Iterator[tuple[_Hosts, str, list[str]]]:
+    hosts = outer
     for number, text in enumerate(read_text(path).splitlines(), 1):
-        parts = _LINE.fullmatch(text.rstrip())
-        if not parts:
+        if not (parts := _LINE.fullmatch(text.rstrip())):
             continue
-        place, keyword = f"{path}:{number}", parts[1].lower()
-        if "\0" in text:
-            raise Failure(f"{place}: this is not text", "Save the file as UTF-8.")
-        words = (parts[2],) if keyword in _COMMANDS else _words(parts[2], place)
-        if not words:
-            raise Failure(f"{place}: {parts[1][:40]} has no value", "Correct that line.")
-        patterns = [os.path.join(glob.escape(folder), os.path.expanduser(w)) for w in words if keyword == "include"]
-        included = [_parse(file, folder, depth + 1) for pattern in patterns for file in sorted(glob.glob(pattern))]
-        lines.append(_Line(place, keyword, words, tuple(included)))
-    return tuple(lines)
+        keyword, value = parts[1].lower(), parts[2]
+        if not (words := _words(keyword, value)):
+            raise _Unread(f"{path}:{number}")
+        if keyword == "host":
+            hosts = (*outer, words)
+        elif keyword != "include":
+            yield hosts, keyword, words
+        elif depth == _MAX_DEPTH:
+            raise Failure(f"{path}: Include goes round in a circle", "Correct that file.")
+        else:
+            for word in words:
+                for file in sorted(glob.glob(os.path.join(glob.escape(folder), os.path.expanduser(word)))):
+                    yield from _parse(file, folder, hosts, depth + 1)
 
 
 class Config:
-    def __init__(self, user_file: str = "~/.ssh/config", system_file: str = SYSTEM_FILE) -> None:
-        self._files = (
-            _parse(os.path.expanduser(user_file), os.path.expanduser("~/.ssh")),
-            _parse(system_file, os.path.dirname(system_file)),
-        )
+    def __init__(self, user_file: str | None = None, system_file: str = "/etc/ssh/ssh_config") -> None:
+        self._ssh, self._unread = ("ssh", "-G", *(("-F", user_file) if user_file else ())), ""
+        self._ask_ssh = cache(_ask_ssh)
+        try:
+            own = _parse(os.path.expanduser(user_file or "~/.ssh/config"), os.path.expanduser("~/.ssh"))
+            lines = [*own, *_parse(system_file, os.path.dirname(system_file))]
+            self._blocks = [(hosts, list(block)) for hosts, block in groupby(lines, lambda line: line[0])]
+        except _Unread as place:
+            self._unread = str(place)
 
-    def settings(self, host: str, given: Settings, tokens: Callable[[Settings], dict[str, str]]) -> Settings:
-        """What applies to `host`. `given` counts as ssh's command line; `tokens` gives the values of %h and so on."""
-        reading = _Reading(host, dict(given), tokens)
-        for lines in self._files:
-            reading.apply(lines)
-        if reading.wants_final:
-            reading.final, reading.host = True, tokens(reading.settings)["h"]
-            reading.settings["hostname"] = [reading.host.replace("%", "%%")]
-            for lines in self._files:
-                reading.apply(lines)
-        return reading.settings
+    def settings(self, host: str, given: Settings) -> Settings:
+        """What applies to `host`. `given` counts as ssh's command line."""
+        if self._unread:
+            return self._ask_ssh((*self._ssh, *as_options(given), "--", host), self._unread)
+        settings = dict(given)
+        blocks = (block for hosts, block in self._blocks if all(map(partial(matches, host), hosts)))
+        for _, keyword, words in chain.from_iterable(blocks):
+            if keyword == "identityfile":
+                settings[keyword] = list(dict.fromkeys([*settings.get(keyword, ()), words[0]]))
+            elif keyword not in _PROXIES or not any(proxy in settings for proxy in _PROXIES):
+                settings.setdefault(keyword, words)
+        return settings
 
 
-def settings_by_ssh(host: str, options: Sequence[str]) -> Settings:
-    """What `ssh -G` says applies to `host`. Empty if there is no ssh, or it finds a mistake."""
+def as_options(settings: Settings) -> list[str]:
+    """Unlike -i, IdentityFile does not turn to ssh's default keys when the file is missing."""
+    keys = [re.sub(r'["\\]', r"\\\g<0>", path) for path in settings.get("identityfile", ())]
+    flags = [flag + settings[keyword][0] for keyword, flag in _FLAGS.items() if keyword in settings]
+    return [*flags, *(f'-oIdentityFile="{path}"' for path in keys)]
+
+
+def _ask_ssh(argv: tuple[str, ...], place: str) -> Settings:
+    causes.require_ssh(place)
+    said = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
+    if said.returncode:
+        raise Failure(f"ssh cannot read its settings: {causes.last_lines(os.fsdecode(said.stderr))}", "Correct that.")
     settings: Settings = {}
-    with suppress(OSError):
-        said = subprocess.run(["ssh", "-G", *options, "--", host], stdin=subprocess.DEVNULL, capture_output=True)
-        for line in os.fsdecode(said.stdout).splitlines():
-            keyword, _, value = line.partition(" ")
-            settings.setdefault(keyword, []).append(value)
+    for keyword, _, value in (line.partition(" ") for line in os.fsdecode(said.stdout).splitlines()):
+        settings.setdefault(keyword, []).extend(re.split(" (?=[/~])", value) if "hostsfile" in keyword else [value])
+    if set(settings.get("identityfile", ())) >= _SOME_DEFAULT_KEYS:
+        del settings["identityfile"]
     return settings
 
 
 def expand(text: str, tokens: dict[str, str]) -> str:
     return re.sub("%(.)", lambda token: tokens.get(token[1], token[0]), text)
-
-
-class _Reading:
-    def __init__(self, host: str, settings: Settings, tokens: Callable[[Settings], dict[str, str]]) -> None:
-        self.host, self.settings, self._tokens = host, settings, tokens
-        self.final = self.wants_final = False
-
-    def apply(self, lines: Sequence[_Line]) -> None:
-        active = True
-        for line in lines:
-            if line.keyword == "host":
-                active = matches(self.host, line.words)
-            elif line.keyword == "match":
-                active = self._match(line)
-            elif active and line.keyword == "include":
-                if any(sign in word for word in line.words for sign in "%$"):
-                    self.settings[UNREAD] = [line.place]
-                for file in line.included:
-                    self.apply(file)
-            elif active:
-                self._set(line)
-
-    def _set(self, line: _Line) -> None:
-        if line.keyword in _ADDING:
-            self.settings[line.keyword] = list(dict.fromkeys([*self.settings.get(line.keyword, ()), line.words[0]]))
-        elif line.keyword not in _PROXIES or not any(proxy in self.settings for proxy in _PROXIES):
-            self.settings.setdefault(line.keyword, list(line.words))
-
-    def _match(self, line: _Line) -> bool:
-        words, holds = iter(line.words), True
-        for word in words:
-            criterion, _, value = word.removeprefix("!").partition("=")
-            criterion = criterion.lower()
-            if criterion in ("all", "canonical", "final"):
-                self.wants_final |= criterion == "final"
-                result = criterion == "all" or self.final
-            elif not (value := value or next(words, "")):
-                raise Failure(f"{line.place}: Match {criterion[:40]} has no value", "Correct that line.")
-            else:
-                result = holds and self._test(criterion, value, line.place)
-            holds = holds and result != word.startswith("!")
-        return holds
-
-    def _test(self, criterion: str, value: str, place: str) -> bool:
-        tokens = self._tokens(self.settings)
-        if criterion == "exec":
-            argv, nothing = [os.environ.get("SHELL") or "/bin/sh", "-c", expand(value, tokens)], subprocess.DEVNULL
-            return subprocess.call(argv, stdin=nothing, stdout=nothing, stderr=nothing) == 0
-        if criterion in ("host", "originalhost"):
-            return matches(tokens["h" if criterion == "host" else "n"].lower(), value.lower().split(","))
-        subjects = {"user": tokens["r"], "localuser": tokens["u"], "tagged": self.settings.get("tag", [""])[0]}
-        if criterion not in subjects:
-            self.settings[UNREAD] = [place]
-        return criterion in subjects and matches(subjects[criterion], value.split(","))

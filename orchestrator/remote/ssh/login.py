@@ -1,85 +1,137 @@
 """Offers keys and the password through Paramiko. What that does not get in is left to the system's ssh."""
 
-from functools import partial
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import cache, partial
+from pathlib import Path
 
 import paramiko
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_ssh_private_key
 
 from orchestrator.remote import causes
-from orchestrator.remote.access import LockedKey, NeedsSsh
-from orchestrator.remote.ssh.identities import AGENT, Identity, Keyring, is_encrypted, may_open
+from orchestrator.remote.access import Answers, LockedKey, NeedsSsh
+from orchestrator.remote.ssh.config import read_text
 from orchestrator.remote.ssh.target import Target
 from orchestrator.remote.ssh.transport import Transport
 
 _KEYS_BEFORE_PASSWORD = 3  # sshd hangs up after six failures
-_PASSWORD = "the password"
+_LOCKED = "it is locked"
+
+
+class KeyFiles:
+    """Each is read once for all hosts, and only when its turn comes."""
+
+    def __init__(self, answers: Answers) -> None:
+        self._answers, self._read, self._reading = answers, cache(_read_keys), threading.Lock()
+
+    def keys(self, path: str) -> list[paramiko.PKey] | str:
+        with self._reading:
+            return self._read(path, self._answers.passphrases.get(path))
+
+
+def _read_keys(path: str, passphrase: str | None) -> list[paramiko.PKey] | str:
+    """The key with its certificate and without, or why the file cannot be offered."""
+    for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
+        try:
+            key = kind.from_private_key_file(path, passphrase)
+        except OSError as error:
+            return str(error.strerror)
+        except paramiko.PasswordRequiredException:
+            return _LOCKED
+        except Exception:  # another kind of key raises nearly anything
+            continue
+        with suppress(OSError, ValueError):
+            (certified := copy.copy(key)).load_certificate(read_text(f"{path}-cert.pub"))
+            return [certified, key]
+        return [key]
+    return "not a usable private key"
+
+
+def may_open(path: str, passphrase: str) -> bool:
+    """False only for a passphrase that is surely wrong: ssh reads kinds of key that we cannot."""
+    try:
+        data = Path(path).read_bytes()
+        (load_ssh_private_key if b"OPENSSH PRIVATE" in data else load_pem_private_key)(data, os.fsencode(passphrase))
+    except (ValueError, OSError, TypeError, UnsupportedAlgorithm) as error:
+        return not isinstance(error, ValueError)
+    return True
 
 
 class Login:
     def __init__(self, transport: Transport, target: Target, password: str | None) -> None:
         self._transport, self._target, self._password = transport, target, password
         self._methods = ["publickey", "password"]  # until the server says what it takes
-        self._offered: dict[bytes, str] = {}
+        self._tried: list[str] = []
         self._unusable: dict[str, str] = {}
-        self._password_tried = self._password_refused = self._partly_accepted = False
+        self._password_refused = False
 
-    def run(self, keyring: Keyring) -> None:
-        try:
-            for identity in keyring.identities(self._target, self._unusable):
-                if identity.blob not in self._offered:
-                    self._offer_key(identity)
-                if len(self._offered) == _KEYS_BEFORE_PASSWORD:
+    def run(self, files: KeyFiles) -> None:
+        transport, user = self._transport, self._target.user
+        with suppress(Exception):  # the server hung up, or the agent has a key that Paramiko trips over
+            for label, key in self._keys(files):
+                self._tried.append(label)
+                # An agent may ask its user before each signature.
+                if not isinstance(key, paramiko.AgentKey) or transport.would_accept(user, key.asbytes()):
+                    self._ask(partial(transport.auth_publickey, user, key))
+                if len(self._tried) == _KEYS_BEFORE_PASSWORD:
                     self._offer_password()
-                if self._transport.is_authenticated() or "publickey" not in self._methods:
+                if "publickey" not in self._methods:
                     break
-            if not self._offered:
-                self._ask(partial(self._transport.auth_none, self._target.user))
+            if not self._tried:
+                self._ask(partial(transport.auth_none, user))
             self._offer_password()
-        except (paramiko.SSHException, OSError, EOFError):
-            pass  # the server hung up, or the agent did not sign
-        if not self._transport.is_authenticated():
+        if not transport.is_authenticated():
             raise self._refusal()
 
-    def _ask(self, request: partial[list[str]]) -> bool:
-        """Whether the server took it, as the whole login or as a part."""
-        try:
-            self._methods, self._partly_accepted = request(), True
-            return True
-        except paramiko.BadAuthenticationType as error:
-            self._methods = list(error.allowed_types)
-        except paramiko.AuthenticationException:
-            pass
-        return False
+    def _keys(self, files: KeyFiles) -> Iterator[tuple[str, paramiko.PKey]]:
+        for path in self._target.keys:
+            if isinstance(keys := files.keys(path), str):
+                self._unusable[path] = keys
+            else:
+                yield from ((path, key) for key in keys)
+        if self._target.uses_agent:
+            named = "".join(read_text(f"{path.removesuffix('.pub')}.pub") for path in self._unusable)
+            with closing(paramiko.Agent()) as agent:
+                for key in sorted(agent.get_keys(), key=lambda key: key.get_base64() not in named):
+                    is_certificate = key.asbytes() != key.blob  # which Paramiko would send as a plain key
+                    if not is_certificate and (key.get_base64() in named or not self._target.only_key_files):
+                        yield "the agent", key
 
-    def _offer_key(self, key: Identity) -> None:
-        self._offered[key.blob] = key.label
-        # An agent may ask its user before each signature.
-        if key.label != AGENT or self._transport.would_accept(self._target.user, key.blob):
-            self._ask(partial(self._transport.auth_publickey, self._target.user, key))
+    def _ask(self, request: partial[list[str]]) -> bool:
+        """Whether the server took it, as the whole login or as a part. After the whole, no method is left."""
+        try:
+            self._methods = request()
+            return True
+        except paramiko.AuthenticationException as error:
+            self._methods = getattr(error, "allowed_types", self._methods)
+            return False
 
     @property
     def _takes_password(self) -> bool:
         return "password" in self._methods or "keyboard-interactive" in self._methods
 
     def _offer_password(self) -> None:
-        if self._password is not None and self._takes_password and not self._password_tried:
+        if self._password is not None and self._takes_password and not self._password_refused:
             taken = self._ask(partial(self._transport.auth_password, self._target.user, self._password))
-            self._password_tried = True
             self._password_refused = not taken and self._takes_password and self._transport.is_active()
 
     def _refusal(self) -> NeedsSsh:
         refused = f"the login as {self._target.user} was refused"
-        labels = dict.fromkeys([*self._offered.values(), *[_PASSWORD] * self._password_refused])
-        encrypted = [path for path in self._unusable if is_encrypted(path)]
-        named = [path for path in self._unusable if path in self._target.key_files and path not in encrypted]
+        labels = dict.fromkeys([*self._tried, *["the password"] * self._password_refused])
+        problems = [f"{path}: {why}" for path, why in self._unusable.items() if path in self._target.key_files]
         tried = f"tried {', '.join(labels)}" if labels else "no key was found"
-        message = f"{refused} ({'; '.join([*(f'{path}: {self._unusable[path]}' for path in named), tried])})"
-        fix = "Check the password, and `user` in the inventory." if self._password_refused else causes.CHECK_LOGIN
-        if "publickey" not in self._methods and self._takes_password and self._password is None:
+        takes = f"takes only {', '.join(self._methods)}"
+        message, fix = f"{refused} ({'; '.join([*problems, tried])})", causes.CHECK_LOGIN
+        if self._password_refused:
+            fix = "Check the password, and `user`. For a one-time code, log in once with ssh's ControlMaster."
+        elif "password" in self._methods and "publickey" not in self._methods:
             message, fix = f"{refused}: it needs a password", "Pass --ask-pass."
-        elif self._partly_accepted and not self._password_refused:
-            message = "the login asks for more than a key and a password"
-            fix = "Log in once with ssh's ControlMaster and ControlPersist; orch then uses that connection."
-        elif "publickey" not in self._methods and not self._takes_password:
-            message = f"{refused}: it takes only {', '.join(self._methods)}"
-        lock = LockedKey(encrypted[0], partial(may_open, encrypted[0])) if encrypted else None
-        return NeedsSsh(message, fix, "login", lock, self._password_refused)
+        elif "publickey" not in self._methods:
+            message = f"{refused}: it {'needs a password or a code' if self._takes_password else takes}"
+            fix = "Pass --ask-pass, or log in once with ssh's ControlMaster and ControlPersist, which orch then uses."
+        locks = (LockedKey(path, partial(may_open, path)) for path, why in self._unusable.items() if why == _LOCKED)
+        return NeedsSsh(message, fix, next(locks, None), True, self._password_refused)

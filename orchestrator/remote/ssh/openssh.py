@@ -16,8 +16,8 @@ from orchestrator.remote.attempt import CONNECT_SECONDS, LOGIN_SECONDS, Connecti
 from orchestrator.remote.bootstrap import NoHelper
 from orchestrator.remote.pipe import Pipe, ProcessPipe
 from orchestrator.remote.ssh.askpass import Askpass
-from orchestrator.remote.ssh.config import Config
-from orchestrator.remote.ssh.target import Target, key_option, resolve
+from orchestrator.remote.ssh.config import Config, as_options
+from orchestrator.remote.ssh.target import Target, resolve
 
 T = TypeVar("T")
 _SSH_FAILED = 255
@@ -29,6 +29,7 @@ _OPTIONS = (
     "LogLevel=INFO",
 )
 _NEW_KEY = re.compile(r"authenticity of host '([^' ]+).*?(\S+) key fingerprint is:? (SHA256:[\w+/]+)", re.S)
+_OWN_LINES = re.compile(r"^(\w+_exchange_identification|Connection (closed|reset) by|Warning: Perm).*\n", re.M)
 _PASSPHRASE = re.compile(r"passphrase for (?:key )?'(.*)'")
 
 
@@ -39,21 +40,6 @@ class OpenSsh:
         self._jump_hosts = Gate()
 
     def run(
-        self, target: Target, command: str, attempt: ConnectionTry, greet: Callable[[Pipe], T], before: NeedsSsh | None
-    ) -> T:
-        """ssh does not say when it has logged in, so `greet` is part of the login. `before` is how Paramiko fared."""
-        try:
-            return self._run(target, command, attempt, greet, before)
-        except Failure as failure:
-            if failure.message != causes.too_many_keys().message or not any(hop.key_files for hop in target.hops):
-                raise
-        # ssh offers all the agent's keys before a file that was named.
-        return self._run(target, command, attempt, greet, before, "-oIdentitiesOnly=yes")
-
-    def close(self) -> None:
-        self._askpass.close()
-
-    def _run(
         self,
         target: Target,
         command: str,
@@ -62,6 +48,7 @@ class OpenSsh:
         before: NeedsSsh | None,
         *for_all_hops: str,
     ) -> T:
+        """ssh does not say when it has logged in, so `greet` is part of the login. `before` is how Paramiko fared."""
         unanswered: list[Failure] = []
         password = None if before and before.password_refused else self._answers.access.password
         with ExitStack() as login:
@@ -83,7 +70,14 @@ class OpenSsh:
             except NoHelper as ended:
                 if pipe.exit_code != _SSH_FAILED:
                     raise
-                raise (unanswered[0] if unanswered else _explain(pipe.last_words(), target, before) or ended) from None
+                failure = unanswered[0] if unanswered else _explain(pipe.last_words(), target, before) or ended
+        has_own_keys = any(hop.key_files for hop in target.hops)  # which ssh offers only after all the agent's
+        if failure.message == causes.too_many_keys().message and has_own_keys and not for_all_hops:
+            return self.run(target, command, attempt, greet, before, "-oIdentitiesOnly=yes")
+        raise failure
+
+    def close(self) -> None:
+        self._askpass.close()
 
     def _answer(self, target: Target, password: str | None, unanswered: list[Failure], prompt: str) -> str | None:
         if new := _NEW_KEY.search(prompt):
@@ -107,21 +101,20 @@ def destination(node: Node) -> list[str]:
 
 def _route(target: Target, for_all_hops: Sequence[str] = ()) -> list[str]:
     """ssh's options for one hop. -J hands none on, so a jump host that needs any is reached by a ProxyCommand."""
-    options = [*for_all_hops, *target.options]
+    options, given = [*for_all_hops], dict(target.given)
     if target.strictness == "no":  # with `no`, ssh lets a changed key pass
         options.append("-oStrictHostKeyChecking=accept-new")
     if target.spare_key:
-        options += [key_option(path.replace("%", "%%")) for path in target.keys if os.path.exists(path)]
+        given["identityfile"] = [path.replace("%", "%%") for path in target.keys if os.path.exists(path)]
     if target.jump and (for_all_hops or any(hop.spare_key or hop.strictness == "no" for hop in target.jump.hops)):
-        if "-J" in options:
-            del options[options.index("-J") : options.index("-J") + 2]
-        jump = join(["ssh", *_route(target.jump, for_all_hops)]).replace("%", "%%")
-        options.append(f"-oProxyCommand={jump} -W '[%h]:%p' -- {quote(target.jump.alias).replace('%', '%%')}")
-    return options
+        given.pop("proxyjump", None)
+        jump = join(["ssh", *_route(target.jump, for_all_hops), target.jump.alias]).replace("%", "%%")
+        options.append(f"-oProxyCommand={jump} -W '[%h]:%p'")
+    return [*options, *as_options(given)]
 
 
 def _opens(path: str, passphrase: str) -> bool:
-    from orchestrator.remote.ssh.identities import may_open
+    from orchestrator.remote.ssh.login import may_open
 
     return may_open(path, passphrase)
 
@@ -145,11 +138,11 @@ def _explain(words: str, target: Target, before: NeedsSsh | None) -> Failure | N
         return Failure(message, "Allow one of these in ~/.ssh/config.")
     if denied := re.search(r"(\S+)@(\S+): Permission denied \((.*)\)", words):
         where = "" if denied[2].lower() == target.host or not target.jump else f"jump host {denied[2]}: "
-        if before and before.stage == "login" and before.message.startswith("jump host ") == bool(where):
+        if before and before.login_refused and before.message.startswith("jump host ") == bool(where):
             return Failure(before.message, before.fix)  # it lists what was tried
         return Failure(f"{where}the login as {denied[1]} was refused (it takes {denied[3]})", causes.CHECK_LOGIN)
-    if before and before.stage == "greeting":
-        return Failure(before.message, before.fix)
+    if target.proxy_command and (said := causes.last_lines(_OWN_LINES.sub("", words))):
+        return Failure(f"its ProxyCommand failed: {said}", "Check ProxyCommand in ~/.ssh/config.")
     own = re.search(r"^ssh: (?:connect to host|Could not resolve hostname) ([^\s:]+)(?: port (\d+))?.*", words, re.M)
     if own and target.jump and (failure := causes.of_network(own[0], int(own[2] or 22))):
         return Failure(f"jump host {own[1]}: {failure.message}", failure.fix)

@@ -10,31 +10,22 @@ import re
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 from orchestrator.inventory.model import Node
 from orchestrator.remote.access import Failure
-from orchestrator.remote.ssh.config import UNREAD, Config, Settings, expand, matches, settings_by_ssh
+from orchestrator.remote.ssh.config import Config, Settings, expand, matches
 
 _HOP = re.compile(r"(?:ssh://)?(?:(?P<user>.+)@)?(?:\[(?P<literal>[^]]+)\]|(?P<host>[^:@]+))(?::(?P<port>\d+))?/?")
 _SHELL_SAFE = re.compile(r"(?!-)[\w.:%@+=/\\#-]+\$?")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _MAX_HOPS = 16
-_OFF = ("no", "false", "none")
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
 _ALGORITHM_LISTS = ("kexalgorithms", "ciphers", "macs", "hostkeyalgorithms")
 # These change where a connection goes, or which host keys count. A setting for the login itself needs no entry,
 # since ssh gets its turn after any refused login.
-_ONLY_SSH = (
-    "RevokedHostKeys",
-    "KnownHostsCommand",
-    "VerifyHostKeyDNS",
-    "NoHostAuthenticationForLocalhost",
-    "CanonicalizeHostname",
-    "BindAddress",
-    "BindInterface",
-    "ProxyUseFdpass",
-)
+_ONLY_SSH = ("RevokedHostKeys", "KnownHostsCommand", "VerifyHostKeyDNS", "NoHostAuthenticationForLocalhost")
+_ONLY_SSH_ROUTES = ("ProxyUseFdpass", "BindAddress", "BindInterface")
 
 
 @dataclass(frozen=True)
@@ -49,16 +40,15 @@ class Target:
     family: socket.AddressFamily
     key_files: tuple[str, ...]  # empty means ssh's default files
     spare_key: str | None  # for a jump host: the key of the node behind it, tried last
-    certificates: tuple[str, ...]
     only_key_files: bool
-    agent: str | None
+    uses_agent: bool  # that of SSH_AUTH_SOCK; ssh asks any other
     known_as: str  # its name in known_hosts
     user_known_hosts: tuple[str, ...]
     system_known_hosts: tuple[str, ...]
     strictness: str  # yes, ask, accept-new or no
     hash_names: bool
     algorithms: tuple[tuple[str, str], ...]  # keywords and their lists
-    options: tuple[str, ...]  # what the inventory or ProxyJump says about it, as ssh's arguments
+    given: Settings  # what the inventory, or the ProxyJump that names it, says
     only_ssh: str  # the setting that only the system's ssh can follow, if there is one
 
     @property
@@ -115,12 +105,7 @@ def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key
         if not _SHELL_SAFE.fullmatch(word):  # it may reach a shell, through ProxyCommand or Match exec
             raise Failure(f'"{word}" cannot be the name of a host or a user', "Correct it in the inventory.")
     command_line = {keyword: [str(value)] for keyword, value in given.items() if value}
-    settings = config.settings(alias, command_line, partial(_tokens, alias))
-    options = [word for keyword, (value,) in command_line.items() for word in _option(keyword, value)]
-    only_ssh = next((name for name in _ONLY_SSH if settings.get(name.lower(), ["no"])[0].lower() not in _OFF), "")
-    if UNREAD in settings or settings.get("canonicalizehostname", ["no"])[0].lower() not in _OFF:
-        only_ssh = only_ssh or settings[UNREAD][0]
-        settings = settings_by_ssh(alias, options) or settings
+    settings = config.settings(alias, command_line)
     tokens = _tokens(alias, settings)
 
     def one(keyword: str, default: str = "") -> str:
@@ -132,6 +117,7 @@ def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key
 
     host, port = tokens["h"], _port(tokens["p"])
     strictness = one("stricthostkeychecking", "ask").lower()
+    only_ssh = [name for name in _ONLY_SSH + _ONLY_SSH_ROUTES if one(name.lower()).lower() not in ("", "no", "false")]
     families = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
     return Target(
         alias=alias,
@@ -144,28 +130,17 @@ def _resolve(config: Config, alias: str, given: dict[str, str | int | None], key
         family=families.get(one("addressfamily").lower(), socket.AF_UNSPEC),
         key_files=paths("identityfile"),
         spare_key=os.path.expanduser(key) if key and depth else None,
-        certificates=paths("certificatefile"),
         only_key_files=one("identitiesonly").lower() in ("yes", "true"),
-        agent=_agent(one("identityagent", "SSH_AUTH_SOCK"), tokens),
+        uses_agent=one("identityagent", "SSH_AUTH_SOCK").removeprefix("$") == "SSH_AUTH_SOCK",
         known_as=one("hostkeyalias").lower() or (host if port == 22 else f"[{host}]:{port}"),
         user_known_hosts=paths("userknownhostsfile", "~/.ssh/known_hosts", "~/.ssh/known_hosts2"),
         system_known_hosts=paths("globalknownhostsfile", "/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"),
         strictness={"true": "yes", "false": "no", "off": "no"}.get(strictness, strictness),
         hash_names=one("hashknownhosts").lower() in ("yes", "true"),
         algorithms=tuple((keyword, one(keyword)) for keyword in _ALGORITHM_LISTS if one(keyword)),
-        options=tuple(options),
-        only_ssh=only_ssh or ("ControlPath" if any(map(os.path.exists, paths("controlpath"))) else ""),
+        given=command_line,
+        only_ssh=only_ssh[0] if only_ssh else "ControlPath" * any(map(os.path.exists, paths("controlpath"))),
     )
-
-
-def _option(keyword: str, value: str) -> list[str]:
-    flags = {"user": "-l", "port": "-p", "proxyjump": "-J"}
-    return [flags[keyword], value] if keyword in flags else [key_option(value)]
-
-
-def key_option(path: str) -> str:
-    """Unlike -i, this does not turn to ssh's default keys when the file is missing."""
-    return '-oIdentityFile="{}"'.format(path.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def _jump(config: Config, alias: str, chain: str, key: str | None, depth: int) -> Target | None:
@@ -186,12 +161,6 @@ def _jump(config: Config, alias: str, chain: str, key: str | None, depth: int) -
 def _path(word: str, tokens: dict[str, str]) -> str:
     word = re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], name[0]), expand(word, tokens))
     return os.path.expanduser(word)
-
-
-def _agent(setting: str, tokens: dict[str, str]) -> str | None:
-    if setting == "SSH_AUTH_SOCK" or re.fullmatch(r"\$\w+", setting):
-        return os.environ.get(setting.removeprefix("$")) or None
-    return _path(setting, tokens) or None
 
 
 def _port(text: str) -> int:

@@ -24,7 +24,7 @@ _ANSWERS = (common.MSG_USERAUTH_PK_OK, common.MSG_USERAUTH_FAILURE)
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or Python prints its tracebacks on stderr
 
 
-def strings(*values: bytes | str) -> bytes:
+def _strings(*values: bytes | str) -> bytes:
     """Values as SSH sends them, each after its length."""
     return b"".join(len(value).to_bytes(4, "big") + value for value in map(os.fsencode, values))
 
@@ -83,11 +83,11 @@ class Transport(paramiko.Transport):
 
     def would_accept(self, user: str, blob: bytes) -> bool:
         """Asks about a public key without signing anything (RFC 4252, section 7)."""
-        key = strings(key_type(blob).replace("ssh-rsa", "rsa-sha2-512"), blob)
-        question = common.cMSG_USERAUTH_REQUEST + strings(user, "ssh-connection", "publickey") + b"\0" + key
+        key = _strings(key_type(blob).replace("ssh-rsa", "rsa-sha2-512"), blob)
+        question = common.cMSG_USERAUTH_REQUEST + _strings(user, "ssh-connection", "publickey") + b"\0" + key
         answers = self._packets.answers = queue.SimpleQueue()
         try:
-            for message in (common.cMSG_SERVICE_REQUEST + strings("ssh-userauth"), question):
+            for message in (common.cMSG_SERVICE_REQUEST + _strings("ssh-userauth"), question):
                 self._packets.send_message(Message(message))
             while self.is_active():
                 with suppress(queue.Empty):
