@@ -48,7 +48,7 @@ def plan_site(
     report_warnings(found.plan, reporter)
     # `setup` may need the job's files. A workdir that exists is left alone: a run may be using it.
     if bare := [name for name, facts in found.facts.items() if facts.host.workdir_exists is False]:
-        sync(fleet.only(bare), job, reporter)
+        sync(fleet.only(bare), job, reporter, found.plan.addresses)
     return Site(fleet, job, found.plan, {name: facts.host.hostname for name, facts in found.facts.items()}), dead
 
 

@@ -47,6 +47,7 @@ PANELS = {
     },
     "Provision": {
         "exec": "Run a command on every node.",
+        "copy": "Copy files to every node, from here or from one of them.",
         "play": "Run a playbook.",
     },
 }

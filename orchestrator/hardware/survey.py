@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from orchestrator.errors import NodeError, NotReady
+from orchestrator.errors import NodeError, NotReady, OrchError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.hardware import nat
 from orchestrator.hardware.assemble import assemble
@@ -76,6 +76,19 @@ def survey(
             return Survey(facts, planner.plan(port, trials))
         except Unconnected as refusal:
             raise nat.explain(refusal, fleet, facts) from None
+
+
+def addresses(fleet: Fleet, reporter: Reporter) -> dict[str, str]:
+    """Of the nodes, on the best network that is proved between them all. Empty where there is none."""
+    try:
+        with Prober(fleet) as prober:
+            contest = Planner(fleet.nodes, Job(), gather(fleet, Job(), reporter)).contest
+            with reporter.phase("Proving the network"):
+                network = contest.decide(prober.prove(contest.proofs) if contest.proofs else None)
+    except OrchError as error:
+        reporter.warn(f"the files go through this machine, once for each node: {error.message}", error.fix)
+        return {}
+    return {name: end.address for name, end in network.ends.items()}
 
 
 def probe_every_pair(fleet: Fleet, planner: Planner) -> tuple[list[Proof], Trials]:

@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.inventory import keys, kinds, yamlfile
 from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import Mistakes, lookalike, quoted
-from orchestrator.inventory.model import Container, Job, Notify
+from orchestrator.inventory.model import CheckpointPattern, Container, Job, Notify
 from orchestrator.inventory.yamlfile import Item
 from orchestrator.shell_text import words_of
 
@@ -166,6 +166,9 @@ def _build(job: Settings, places: dict[str, Item], folder: str) -> Job:
         raise places["container"].mistake("container has no image", "Give it an image, or a running container's name.")
     final: dict[str, Any] = {"command": command, "container": Container(**container) if container else None}
     final["notify"] = Notify(**job["notify"]) if job.get("notify") else None
+    if (checkpoints := job.get("checkpoints")) and not checkpoints.get("path"):
+        raise places["checkpoints"].mistake("checkpoints has no path", "Add `path: output/checkpoint-*`.")
+    final["checkpoints"] = CheckpointPattern(**checkpoints) if checkpoints else None
     return Job(**{"name": _default_name(job.get("template"), command), **job, **final}, base_dir=folder)
 
 

@@ -126,6 +126,34 @@ def _notify(item: Item, key: str) -> Settings:
     return read(item, NOTIFY, key)
 
 
+def _pattern(item: Item, key: str) -> str:
+    path = str(kinds.PATH.read(item, key)).rstrip("/")
+    folder, _, name = path.rpartition("/")
+    if "*" not in name or "*" in folder or name.startswith("."):
+        fix = "Write it as output/checkpoint-*, where the * stands for the step."
+        raise item.mistake(
+            f"checkpoints must have a * in the last part of its path, and only there: {quoted(path)}", fix
+        )
+    return path
+
+
+def _done(item: Item, key: str) -> str:
+    name = str(kinds.PATH.read(item, key)).removeprefix("./")
+    if "*" in name or any(part in ("", ".", "..") for part in name.split("/")):
+        raise kinds.wrong(item, key, "the name of one file inside a checkpoint", "Write it as trainer_state.json.")
+    return name
+
+
+CHECKPOINTS = {
+    "path": Key(Kind(_pattern, kinds.PATH.schema), "Where the job saves them, from the workdir: output/checkpoint-*."),
+    "done": Key(Kind(_done, kinds.PATH.schema), "The file that is written last. Left out, a newer checkpoint says so."),
+}
+
+
+def _checkpoints(item: Item, key: str) -> Settings:
+    return {"path": _pattern(item, key)} if isinstance(item.value, str) else read(item, CHECKPOINTS, key)
+
+
 _GPU_COUNT, _GPU_INDEXES = whole_number(1, 128), list_of(whole_number(0, 127), words)
 
 
@@ -159,6 +187,10 @@ JOB = {
     "master_addr": Key(kinds.HOST, "Left out, rank 0's address on the proved network."),
     "master_port": Key(kinds.PORT, "Left out, a free port."),
     "restarts": Key(whole_number(0, 1_000_000), "How often to start again after a failure. Default: 0."),
+    "checkpoints": Key(
+        Kind(_checkpoints, {"anyOf": [kinds.PATH.schema, schema_of(CHECKPOINTS)]}),
+        "Keep a copy of each on another node, and give the job the newest as ORCH_CHECKPOINT.",
+    ),
     "time_limit": Key(kinds.TIMEOUT, "Stop after running this long, over all automatic restarts. Default: off."),
     "hang_timeout": Key(kinds.TIMEOUT, "Stop after this long with no output from any node. Default: off."),
     "collective_timeout": Key(kinds.TIMEOUT, "Stop when ranks have waited this long for another. Default: off."),

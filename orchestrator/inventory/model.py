@@ -34,6 +34,12 @@ class Notify:
 
 
 @dataclass(frozen=True)
+class CheckpointPattern:
+    path: str  # with a wildcard in its last part
+    done: str | None = None  # the file in a checkpoint that is written last
+
+
+@dataclass(frozen=True)
 class Job:
     """The job's `workdir`, `env` and `nproc_per_node` are folded into each Node. Times are seconds; None is off."""
 
@@ -61,6 +67,7 @@ class Job:
     template_files: dict[str, str] = field(default_factory=dict)  # by path; none of those that come with orch
     collective_timeout: float | None = None
     notify: Notify | None = None
+    checkpoints: CheckpointPattern | None = None
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,9 @@ class Plan:
                 return node
         raise KeyError(name)
 
+    def addresses(self) -> dict[str, str]:
+        return {node.name: node.address for node in self.nodes}
+
     @property
     def master_addr(self) -> str:
         return self.nodes[0].env["MASTER_ADDR"]

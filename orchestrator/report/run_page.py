@@ -76,6 +76,8 @@ def _figures(now: Status, plan: Plan | None, points: Sequence[Progress]) -> Iter
     if gpus := sum(len(node.gpus) for node in plan.nodes) if plan else 0:
         yield "GPUs", str(gpus)
     yield "Attempts", str(now.attempt)
+    if now.training_share is not None:
+        yield "Time spent training", f"{now.training_share:.0%}"
     if points and (last := points[-1]).step is not None:
         yield "Step", f"{last.step} of {last.total}" if last.total else str(last.step)
     if losses := [point.loss for point in points if point.loss is not None]:

@@ -16,7 +16,6 @@ from orchestrator.node.protocol.runs import (
     Cause,
     Holdings,
     KnownAttempt,
-    ListRuns,
     Manifest,
     NodeState,
     Report,
@@ -24,7 +23,6 @@ from orchestrator.node.protocol.runs import (
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.fleet import Outcomes
 from orchestrator.run import states
-from orchestrator.run.contact import Contact
 from orchestrator.run.records import Attempt, QueueRecord, Run
 
 _SAFE_NAME = re.compile(r"\w[^/\0]{0,200}")
@@ -35,12 +33,6 @@ def run_ids(answers: Outcomes[Holdings]) -> set[str]:
     return queued | {
         each.run for name, held in answers.results.items() for each in held.attempts if _is_sound(name, each)
     }
-
-
-def ask_again(run: Run, contact: Contact) -> None:
-    """For a run that another machine controls, and that may have started or restarted since."""
-    answers = contact.ask_all(run.cluster.nodes, lambda session: session.ask(ListRuns(session.name, run.id)))
-    take_up(run, answers, run.cluster)
 
 
 def take_up(

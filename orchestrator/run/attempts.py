@@ -9,7 +9,7 @@ from orchestrator.node.protocol.runs import Problem
 from orchestrator.run import nodes
 from orchestrator.run.control import Phase, Refused, Signal
 from orchestrator.run.controller import Controller
-from orchestrator.run.launch import launch
+from orchestrator.run.launch import launch, take_up_next
 from orchestrator.run.options import LaunchOptions
 
 
@@ -18,12 +18,14 @@ def make_attempts(controller: Controller, options: LaunchOptions) -> None:
     run, machine = controller.run, controller.machine
     if machine.number < controller.since:
         launch(controller, options)
-    while controller.wait_for(Phase.PREPARING) is Phase.PREPARING:
+    while _wants_another(controller):
         controller.hang_up()
         controller.connector.close()
         last = controller.attempt
         try:
-            launch(controller, options)
+            take_up_next(controller, options) if machine.is_overtaken else launch(controller, options)
+        except nodes.Overtaken:
+            take_up_next(controller, options)
         except nodes.Superseded:
             controller.send(Signal.CALLED_OFF)
             controller.attempt = last
@@ -33,12 +35,16 @@ def make_attempts(controller: Controller, options: LaunchOptions) -> None:
             controller.send(_refusal(error, options))
             if record := run.controller():
                 run.introduce(replace(record, last_attempt=machine.last_attempt))
-    if machine.rules.keeps_gpus and machine.phase is Phase.DONE:
-        controller.drain()  # until the supervisors have heard that no attempt follows
     if machine.called_off and not run.is_down(controller.attempt.number):
         run.mark_down(controller.attempt.number)
     if machine.posts and machine.phase is Phase.DONE:
         controller.notifier.end(controller.attempt)
+
+
+def _wants_another(controller: Controller) -> bool:
+    if controller.wait_for(Phase.PREPARING) is Phase.DONE and controller.machine.rules.lingers:
+        controller.drain()  # until the supervisors have heard that no attempt follows, or have said that one does
+    return controller.machine.phase is Phase.PREPARING
 
 
 def _refusal(error: OrchError | OSError, options: LaunchOptions) -> Refused:

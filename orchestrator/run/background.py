@@ -91,7 +91,7 @@ def main(run: Run) -> None:
     told, journal = from_json(Handover, json.load(sys.stdin)), _Journal()
     access = Access(told.accept_new, told.password, lambda prompt: told.typed.get(prompt, ""))
     with Connector(access, journal) as connector:
-        machine = Control(told.rules, told.since, told.last_attempt)
+        machine = Control(told.rules, told.since, told.last_attempt, spares=len(run.spares))
         controller = Controller(run, machine, told.generation, connector, journal)
         try:
             if told.waiting:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 from orchestrator.errors import InputError, NotReady, OrchError
 from orchestrator.events import Reporter
 from orchestrator.failures.model import Verdict
+from orchestrator.hardware.survey import addresses
 from orchestrator.inventory.model import Job
 from orchestrator.inventory.workdir import NO_RUN
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import Snapshot
+from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records import Run, all_runs
@@ -66,10 +69,10 @@ def obtain(run: Run, fleet: Fleet, reporter: Reporter) -> tuple[Taken, Snapshot]
     return record, found
 
 
-def deliver(run: Run, fleet: Fleet, options: LaunchOptions, reporter: Reporter) -> bool:
+def deliver(run: Run, fleet: Fleet, plan: Plan, options: LaunchOptions, reporter: Reporter) -> bool:
     """Returns whether any file was written."""
     record, found = obtain(run, fleet, reporter)
-    matching = Matching(fleet, record, found, run.id, options.share, reporter, exact=bool(options.like))
+    matching = Matching(fleet, record, found, run.id, options.share, reporter, plan.addresses, exact=bool(options.like))
     return any(written.paths for written in matching.carry_out().values())
 
 
@@ -79,7 +82,7 @@ def sync_without_run(fleet: Fleet, job: Job, share: bool, reporter: Reporter) ->
         record = snapshot.take(job, reporter)
         record, found = replace(record, code=replace(record.code, project="")), snapshot.read(record)
         assert found
-        Matching(fleet, record, found, NO_RUN, share, reporter).carry_out()
+        Matching(fleet, record, found, NO_RUN, share, reporter, cache(partial(addresses, fleet, reporter))).carry_out()
     workdirs.leave(fleet)
 
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
-from orchestrator.node.protocol.runs import News, NodeState, Peek, Report, Watch
+from orchestrator.node.protocol.runs import ListRuns, News, NodeState, Peek, Report, Watch
 from orchestrator.remote.access import Access
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Outcomes, in_parallel
 from orchestrator.remote.session import Session
-from orchestrator.run import states
+from orchestrator.run import adoption, states
 from orchestrator.run.mirror import clock_offset, store_news
 from orchestrator.run.records import Attempt, Run
 from orchestrator.run.status import TAIL_BYTES
@@ -83,7 +83,18 @@ class Contact:
         tails: dict[str, str] = {}
         for attempt in run.attempts() if every_attempt else [run.latest]:
             tails = self._update(attempt, attempt.unsettled(logs=run.from_nodes), _peek)[0]
-        return tails
+        return self.refresh(run) if self._finds_sequel(run) else tails
+
+    def ask_again(self, run: Run) -> None:
+        """For a run that may have started or restarted without this machine."""
+        answers = self.ask_all(run.cluster.nodes, lambda session: session.ask(ListRuns(session.name, run.id)))
+        adoption.take_up(run, answers, run.cluster)
+
+    def _finds_sequel(self, run: Run) -> bool:
+        last = run.latest
+        if states.has_sequel(last.states()):
+            self.ask_again(run)
+        return run.latest.number > last.number
 
     def pull_logs(self, run: Run, only: Iterable[str] | None = None) -> list[NodeError]:
         """Mirror all output so far. Returns the nodes whose output may be incomplete."""
@@ -92,7 +103,7 @@ class Contact:
         for attempt in run.attempts():
             names = [name for name in attempt.unsettled(logs=True) if wanted is None or name in wanted]
             errors.update(self._update(attempt, names, _pull)[1])
-        return list(errors.values())
+        return self.pull_logs(run, wanted) if self._finds_sequel(run) else list(errors.values())
 
     def _update(
         self, attempt: Attempt, names: list[str], ask: Callable[[Attempt, Session], News]

@@ -4,8 +4,8 @@
         ^                                 |
         '-- backing off <- fencing <- judging
 
-The gang does not depend on it: all that is lost with it is restarts. It acts on the nodes in rounds, each of which
-tells every node all that it should know, so a lost order needs no memory.
+The gang does not depend on it: without it they restart in place, and it then follows their attempts. It acts on the
+nodes in rounds, each of which tells every node all that it should know, so a lost order needs no memory.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from orchestrator.node.protocol.runs import (
 )
 from orchestrator.run import fencing, states
 from orchestrator.run.states import RunState
-from orchestrator.run.view import AttemptView, time_to_hear_all
+from orchestrator.run.view import AttemptView
 from orchestrator.text import duration
 
 _QUICK_ROUND, _SLOWEST_ROUND, _SLOWEST_ROUND_IF_POSTING = 1.0, 10.0, 3.0
@@ -37,8 +37,7 @@ _AWAY_AFTER = 5.0
 _LEAD_A_NODE = 0.004  # "go" names a moment this much ahead for each node, so that the last has heard it by then
 _OTHER_PROBLEMS_WAIT = 2.0  # so that every node that cannot arm is named in one go
 _RECONNECT_WHILE_ARMING = 15.0
-_MAX_BACK_OFF, _RECONNECT_PAUSE = 60.0, 3.0
-_LONGEST_PATIENCE = 300.0
+_RECONNECT_PAUSE = 3.0
 
 
 class Phase(Enum):
@@ -136,11 +135,12 @@ def rules_for(rules: Rules, number: int, last_attempt: int, has_gpus: bool = Fal
     """A lease can end a healthy job, so it is used only where a restart could wait it out."""
     bounded = rules.silence_limit + rules.grace < inf
     again = number < last_attempt
-    return replace(rules, leased=again and rules.proved and bounded, keeps_gpus=again and has_gpus)
+    leased = again and rules.proved and bounded
+    return replace(rules, leased=leased, keeps_gpus=again and has_gpus, restarts=max(0, last_attempt - number))
 
 
 class Control:
-    def __init__(self, rules: Rules, first: int, last_attempt: int, looks_on: bool = False) -> None:
+    def __init__(self, rules: Rules, first: int, last_attempt: int, looks_on: bool = False, spares: int = 0) -> None:
         """One that `looks_on` gives no order."""
         self.phase, self.due = Phase.PREPARING, inf
         self.number, self.last_attempt = first - 1, last_attempt
@@ -150,7 +150,7 @@ class Control:
         self.rules, self.looks_on = rules, looks_on
         self._launch = Launched(0, {}, rules)
         self._cause: Cause | None = None
-        self._stops = self._tries = 0
+        self._stops, self._spares, self.pauses = 0, spares, rules.pauses
         self.leaving = False
         self.posts = rules.notifies and not looks_on  # the notifications; if not, the supervisors do
         self.went: float | None = None
@@ -190,11 +190,24 @@ class Control:
                 self._on_judged(event, now)
             case Refused():
                 self._on_refused(event, now)
-        if self.phase is Phase.DONE is not before and self.rules.keeps_gpus:
-            self._actions += [Tell(name, (Order(Verb.LEAVE, posts=self.posts),)) for name in self.view.reports]
+        if self.phase in (Phase.FENCING, Phase.BACKING_OFF, Phase.DONE) and self.is_overtaken:
+            self.phase = Phase.PREPARING
+        if self.phase is Phase.DONE is not before and self.rules.lingers and not self.looks_on:
+            self._actions += [self._dismissal(name) for name in self.view.reports]
         self.due = now if urgent else max(self.due, now)
         actions, self._actions = self._actions, []
         return actions
+
+    @property
+    def is_overtaken(self) -> bool:
+        """The supervisors have made the next attempt. Then that one is followed, and none is made."""
+        return not self.looks_on and states.has_sequel(self.view.reports)
+
+    def _dismissal(self, node: str) -> Tell:
+        return Tell(node, (Order(Verb.LEAVE, done=self._finished(), posts=self.posts),))
+
+    def _finished(self) -> tuple[int, ...]:
+        return tuple([rank for rank, report in enumerate(self.view.reports.values()) if report.finished])
 
     def _begin(self, event: Launched, now: float) -> None:
         self._launch, self.number, self.rules = event, event.number, event.rules
@@ -202,6 +215,7 @@ class Control:
         self.phase = Phase.ARMING if event.addresses else Phase.WATCHING
         self.went, self._vouched = (None, -inf) if event.addresses else (now, now)
         self._cause = self._blocked = None
+        self.pauses = max(self.pauses, event.rules.pauses)
         self._next_round, self._deadline, self._refused_since = now + _QUICK_ROUND, inf, inf
 
     def _review(self, now: float) -> None:
@@ -260,14 +274,15 @@ class Control:
         if self.went is None or not any(report.state is NodeState.ARMED for report in view.reports.values()):
             return None
         waited = now - max(self.went, view.returned, self._all_alive(now))
-        if not self.rules.leased or waited < self._patience:
+        if not self.rules.leased or waited < self.rules.patience:
             return None
         unfinished = (name for name, report in view.reports.items() if not report.finished)
         return Cause(Reason.LOST, min(unfinished, key=lambda name: view.alive.get(name, -inf)))
 
     def _stop(self, cause: Cause, now: float) -> None:
         self._cause, self._next_round = cause, now
-        if not (self.problems or self.looks_on or all(report.over for report in self.view.reports.values())):
+        over = self.is_overtaken or all(report.over for report in self.view.reports.values())
+        if not (self.problems or self.looks_on or over):
             kill = "" if self.rules.stop_grace is None else f" (TERM now, KILL after {duration(self.rules.grace)})"
             self._actions.append(Say(f"{_in_words(cause, self.view.reports)}: stopping every node{kill}."))
 
@@ -276,7 +291,7 @@ class Control:
         self.phase, self.due = Phase.SWEEPING, inf
         for name, report in self.view.reports.items() if not self.looks_on else ():
             if report.state in FINAL:
-                self._actions += [] if self.rules.keeps_gpus else [Tell(name, (Order(Verb.LEAVE, posts=self.posts),))]
+                self._actions += [] if self.rules.lingers else [self._dismissal(name)]
             elif name not in self.view.absent:
                 self._cause = self._cause or Cause(Reason.LOST, name)
                 self._sweeping.add(name)
@@ -291,9 +306,12 @@ class Control:
             self.due = self.view.all_heard_at
             return
         again = failed and not self.called_off and not self.looks_on and self.number < self.last_attempt
-        self.phase = Phase.JUDGING if again else Phase.DONE
+        self.phase = Phase.JUDGING if again or self.is_overtaken else Phase.DONE
 
     def _on_judged(self, event: Judged, now: float) -> None:
+        if self.is_overtaken:
+            self.phase = Phase.PREPARING
+            return
         if event.hopeless:
             self.phase = Phase.DONE
             self._block(Problem("every node has failed twice with the same error"), last=True)
@@ -322,22 +340,24 @@ class Control:
         elif now >= self.due:
             self._back_off(now)
         elif (
-            self.due == inf and not self.view.offline and now > max(self._deadline, self.view.returned) + self._patience
+            self.due == inf
+            and not self.view.offline
+            and now > max(self._deadline, self.view.returned) + self.rules.patience
         ):
             self.phase = Phase.DONE
             fix = "Bring it back and run `orch restart`, or pass --force if you know that it is off."
             self._block(Problem(f"{self._unknown()} cannot be reached, and may still be running", fix), last=True)
 
     def _back_off(self, now: float) -> None:
-        pause = min(2.0 ** min(self._tries, 10), _MAX_BACK_OFF)
-        self.phase, self._tries = Phase.BACKING_OFF, self._tries + 1
+        pause = replace(self.rules, pauses=self.pauses).pause
+        self.phase, self.pauses = Phase.BACKING_OFF, self.pauses + 1
         self._deadline = self.due = now + pause
         self._actions.append(Say(f"Restarting in {duration(pause)}."))
 
     def _on_refused(self, event: Refused, now: float) -> None:
         """A restart is spent on nodes that cannot be reached only once others have answered for a whole time-out."""
         self._refused_since = min(self._refused_since, now) if event.unreachable and not event.offline else inf
-        if event.unreachable and now - self._refused_since < self._patience:
+        if event.unreachable and now - self._refused_since < self.rules.patience:
             self.phase, self._deadline = Phase.BACKING_OFF, now + _RECONNECT_PAUSE
             self._block(event.problem)
             return
@@ -358,10 +378,6 @@ class Control:
     def _is_last(self) -> bool:
         return self.number >= self.last_attempt
 
-    @property
-    def _patience(self) -> float:
-        return max(time_to_hear_all(self.rules), min(self.rules.silence_limit, _LONGEST_PATIENCE))
-
     def _dead_by(self) -> float:
         if self.went is None:
             return -inf
@@ -378,13 +394,14 @@ class Control:
     def _round(self, now: float) -> None:
         """Finished nodes are asked too: their answers show that it is not this machine that is cut off."""
         view, alive = self.view, self._all_alive(now)
-        done = tuple([rank for rank, report in enumerate(view.reports.values()) if report.finished])
+        done, is_judged = self._finished(), self.phase in (Phase.FENCING, Phase.BACKING_OFF)
+        takes_over = is_judged and self._spares >= len(view.reports)  # its next attempt may need none of these nodes
         go = self._go(now) if self.went is not None and not self._cause else None
         for name, report in view.reports.items():
             orders: list[Order] = []
             if self._cause:
-                posted = self.posts and self.phase in (Phase.FENCING, Phase.BACKING_OFF)
-                orders.append(Order(Verb.STOP, self._cause, force=self._stops > 1, posts=self.posts, posted=posted))
+                stop = Order(Verb.STOP, self._cause, force=self._stops > 1, takes_over=takes_over)
+                orders.append(replace(stop, posts=self.posts, posted=self.posts and is_judged))
             elif self._launch.addresses or report.state not in UNSTARTED:  # or else it is left to expire
                 proof = None
                 if self.rules.leased and report.clock is not None and alive > -inf:
@@ -407,7 +424,8 @@ class Control:
             return None
         peers = tuple(zip(self._launch.addresses, (report.port for report in reports), strict=True))
         lead = _LEAD_A_NODE * len(peers)
-        return Order(Verb.GO, peers=peers, at=self._launch.epoch + now + lead, lead=lead)
+        copiers = tuple(report.copier_port for report in reports) if self.rules.copies else ()
+        return Order(Verb.GO, peers=peers, at=self._launch.epoch + now + lead, lead=lead, copier_ports=copiers)
 
 
 def _problem(report: Report) -> Problem | None:

@@ -116,7 +116,7 @@ class Controller:
             self.reporter.note("Press Ctrl-C again to kill the job without waiting.")
 
     def drain(self) -> None:
-        since, leaving = time.monotonic(), self.machine.phase is Phase.DONE or not self.machine.rules.keeps_gpus
+        since, leaving = time.monotonic(), self.machine.phase is Phase.DONE or not self.machine.rules.lingers
         for name, mirror in self._mirrors.items():
             if name not in self.machine.view.absent:
                 mirror.drain(since, leaving)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 
-from orchestrator.node.protocol.runs import Holdings, Rules
+from orchestrator.node.protocol.runs import FINAL, Holdings, Rules, Sequel
 from orchestrator.run.states import Reports
 
 _TIME_TO_DIE = 3.0
@@ -50,6 +50,18 @@ def wait_before_restart(
         if known.number == number and known.report.stopped_at is not None and name in reports
     }
     return inf if unmarked(pool, len(reports), answers, generation) else dead_by(reports, rules, stopped, inf)
+
+
+def is_overtaken(number: int, answers: Mapping[str, Holdings], generation: int) -> bool:
+    """By the answers to a stop: whether the supervisors have made an attempt after `number` by themselves."""
+    later = (known for held in answers.values() for known in held.attempts if known.number > number)
+    return any(not known.manifest or known.manifest.generation == generation for known in later)
+
+
+def may_be_overtaken(reports: Reports, answered: Collection[str]) -> bool:
+    """A restart in place needs every node, so it is enough that one has refused, or has answered a stop."""
+    is_ruled_out = any(report.sequel is Sequel.NONE and report.state in FINAL for report in reports.values())
+    return not is_ruled_out and not any(name in answered for name in reports)
 
 
 def new_generation(seen: Iterable[int], wall_time: float, chance: float) -> int:

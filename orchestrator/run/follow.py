@@ -11,7 +11,7 @@ from orchestrator.events import Reporter
 from orchestrator.failures.live import Watcher
 from orchestrator.node.protocol.runs import NodeState
 from orchestrator.plan.model import Plan
-from orchestrator.run import adoption
+from orchestrator.run import states
 from orchestrator.run.contact import Contact
 from orchestrator.run.control import Control
 from orchestrator.run.controller import Controller
@@ -57,13 +57,15 @@ def follow(run: Run, contact: Contact, reader: LogReader | None) -> Iterator[Blo
             time.sleep(0.1)
         while not run.attempts() and status(run).state == RunState.QUEUED:  # on another machine
             time.sleep(_QUEUE_TICK)
-            adoption.ask_again(run, contact)
+            contact.ask_again(run)
         attempt = run.latest
         if attempt.unsettled(logs=True):
             yield from _follow_attempt(attempt, contact, reader)
         yield from reader.read(to_the_end=False) if reader else ()
         while status(run).state == RunState.RESTARTING and run.latest.number == attempt.number:
             time.sleep(_TICK)
+            if states.may_have_sequel(attempt.states()) and not _hears_sequel(run, contact):
+                break
         if run.latest.number == attempt.number:
             break
     yield from reader.read() if reader else ()
@@ -80,6 +82,13 @@ def _follow_attempt(attempt: Attempt, contact: Contact, reader: LogReader | None
             controller.output_ready.clear()
         controller.drain()
     contact.pull_logs(run, [name for name in attempt.names if name not in machine.view.absent])
+
+
+def _hears_sequel(run: Run, contact: Contact) -> bool:
+    """Asks the nodes, which may be about to restart by themselves. False where only they could, and none answers."""
+    attempt = run.latest
+    contact.refresh(run)
+    return bool(run.controller()) or any(session.alive for session in contact.sessions(run, attempt.names).values())
 
 
 def _is_known(attempt: Attempt) -> bool:

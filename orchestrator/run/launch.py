@@ -13,6 +13,7 @@ from orchestrator.health.preflight import preflight
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
 from orchestrator.node.protocol.runs import Arm, ClaimGpus, Manifest, NodeState, Report, Rules, Spec
+from orchestrator.node.supervise.rollcall import following
 from orchestrator.plan.model import Plan
 from orchestrator.remote import images
 from orchestrator.remote.commands import job_environment
@@ -45,11 +46,11 @@ def launch(controller: Controller, options: LaunchOptions) -> None:
     images.get_ready(fleet, job, reporter)
     plan = make_plan(fleet, job, options, shares, reporter)
     claims = admit(fleet, plan, run, options)
-    if sync(fleet, run, options, reporter):
+    if sync(fleet, plan, run, options, reporter):
         plan = make_plan(fleet, job, options, shares, Reporter())
     launches = prepare.prepare(fleet, job, plan, attempt=number, reporter=reporter, lineage=_lineage(run, options))
     attempt = record(run, number, fleet, plan, launches)
-    rules = _rules(controller, plan)
+    rules = _rules(controller, plan, launches)
     arms = _requests_to_arm(attempt, plan, rules, launches, claims, controller.generation)
     arm_and_go(controller, attempt, plan, rules, fleet, arms)
     watch_and_judge(controller, options)
@@ -58,7 +59,8 @@ def launch(controller: Controller, options: LaunchOptions) -> None:
 def connect(controller: Controller, options: LaunchOptions) -> tuple[Fleet, Shares]:
     """A job that takes whatever is free, or waits, has its GPUs before it has a plan."""
     run, job = controller.run, controller.run.cluster.job
-    reached = nodes.reach(run, controller.connector, controller.generation)
+    failed = Attempt(run, controller.machine.number) if controller.machine.number >= controller.since else None
+    reached = nodes.reach(run, controller.connector, controller.generation, failed)
     if not (options.queue or options.after or job.gpus or job.nnodes):
         return nodes.choose(run, reached, controller.reporter, options.suspects), {}
     with closing(Wait(controller, options, reached)) as wait:
@@ -81,13 +83,13 @@ def admit(fleet: Fleet, plan: Plan, run: Run, options: LaunchOptions) -> dict[st
     return {name: replace(claim, arrival=0) for name, claim in claims.items()}
 
 
-def sync(fleet: Fleet, run: Run, options: LaunchOptions, reporter: Reporter) -> bool:
+def sync(fleet: Fleet, plan: Plan, run: Run, options: LaunchOptions, reporter: Reporter) -> bool:
     """Returns whether it may have changed a file that the plan rests on."""
     if not run.cluster.job.sync and not run.has_own_folder:
         return False
     from orchestrator.run import code
 
-    changed = code.deliver(run, fleet, options, reporter)
+    changed = code.deliver(run, fleet, plan, options, reporter)
     return changed and any("NCCL_CONF_FILE" in node.env for node in fleet.nodes)
 
 
@@ -127,13 +129,32 @@ def arm_and_go(
         raise nodes.Superseded
 
 
+def take_up_next(controller: Controller, options: LaunchOptions) -> None:
+    """Follows the attempt that the supervisors have made by themselves."""
+    run, last = controller.run, controller.attempt
+    attempt = Attempt(run, last.number + 1)
+    if run.latest.number < attempt.number:
+        if plan := last.plan():
+            attempt.write("plan", plan)
+        arming = {name: Report(NodeState.ARMING, offset=report.offset) for name, report in last.states().items()}
+        attempt = run.add_attempt(attempt.number, last.names, arming)
+    last.write("restarting", {})
+    controller.reporter.note(
+        f"Attempt {last.number} failed, and the nodes have begun attempt {attempt.number} by themselves."
+    )
+    controller.follow(attempt, following(controller.machine.rules))
+    watch_and_judge(controller, options)
+
+
 def watch_and_judge(controller: Controller, options: LaunchOptions) -> None:
     phase, attempt = controller.wait_for(Phase.JUDGING), controller.attempt
     if phase is not Phase.LEFT:
         controller.drain()
     if states.run_state(controller.machine.view.reports) is RunState.SUCCEEDED:
         hardware_faults.forget(map(attempt.run.node, attempt.names))
-    if phase is Phase.JUDGING:
+    if phase is Phase.JUDGING and controller.machine.is_overtaken:
+        controller.send(Judged())
+    elif phase is Phase.JUDGING:
         verdict, before = explain.last_verdicts(attempt, controller.since)
         options.suspects = tuple(recovery.suspects(verdict, before))
         hopeless = recovery.hopeless(verdict, before)
@@ -144,13 +165,15 @@ def watch_and_judge(controller: Controller, options: LaunchOptions) -> None:
         controller.send(Judged(f" on {verdict.place}: {verdict.cause}" if verdict else "", hopeless))
 
 
-def _rules(controller: Controller, plan: Plan) -> Rules:
+def _rules(controller: Controller, plan: Plan, launches: dict[str, prepare.Launch]) -> Rules:
     run, machine = controller.run, controller.machine
-    rules = replace(run.rules, proved=plan.proved)
+    rules = replace(run.rules, proved=plan.proved, pauses=machine.pauses)
+    rules = replace(rules, copies=all(launch.copying for launch in launches.values()))
     if rules.time_limit:
         spent = sum(states.running_time(each.states()) for each in run.attempts() if each.number >= controller.since)
         rules = replace(rules, time_limit=max(0.0, rules.time_limit - spent))
-    return rules_for(rules, machine.number + 1, machine.last_attempt, any(node.gpus for node in plan.nodes))
+    rules = rules_for(rules, machine.number + 1, machine.last_attempt, any(node.gpus for node in plan.nodes))
+    return rules if all(launch.again for launch in launches.values()) else replace(rules, restarts=0)
 
 
 def _lineage(run: Run, options: LaunchOptions) -> prepare.Lineage | None:
@@ -184,6 +207,7 @@ def _requests_to_arm(
         spec = Spec(names, node.rank, rules, key, node.address, plan.master_port, launch.command, environment, *needed)
         devices = tuple(filter(None, (node.nic, *node.hcas)))
         spec = replace(spec, sifts_log=node.sifts_log, devices=devices, title=run.title, webhook=webhook)
+        spec = replace(spec, again=launch.again or spec.again, copying=launch.copying)
         planned = replace(node, command=launch.command)
         manifest = Manifest(
             run.id, run.created, attempt.number, attempt.created, names, job, planned, generation, run.owner

@@ -11,8 +11,8 @@ from orchestrator.node.supervise import marks
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
-from orchestrator.run import recovery, stop
-from orchestrator.run.records import Run
+from orchestrator.run import fencing, recovery, stop
+from orchestrator.run.records import Attempt, Run
 from orchestrator.text import count
 
 _CONNECT_SECONDS = 15.0
@@ -27,11 +27,15 @@ class Superseded(NotReady):
         super().__init__("an `orch down`, or another `orch restart`, came first; nothing was started")
 
 
-def reach(run: Run, connector: Connector, generation: int = 0) -> Outcomes[Session]:
-    """The members, and the spares where one may be needed."""
+class Overtaken(Exception):
+    """The supervisors have made the next attempt by themselves."""
+
+
+def reach(run: Run, connector: Connector, generation: int = 0, failed: Attempt | None = None) -> Outcomes[Session]:
+    """The members, and the spares where one may be needed. `failed` is for a restart that the user has not typed."""
     members, spares = run.members, run.spares
     if run.latest.number:
-        return _clear(run, connector, generation, [*members, *spares])
+        return _clear(run, connector, generation, [*members, *spares], failed)
     if run.cluster.job.nnodes:
         return _reach(run, connector, [*members, *spares], None)
     reached = _reach(run, connector, members, None)
@@ -68,14 +72,22 @@ def _reach(run: Run, connector: Connector, names: list[str], timeout: float | No
     return reached
 
 
-def _clear(run: Run, connector: Connector, generation: int, names: list[str]) -> Outcomes[Session]:
+def _clear(
+    run: Run, connector: Connector, generation: int, names: list[str], failed: Attempt | None
+) -> Outcomes[Session]:
     """Ends what is left of earlier attempts, also on a node that is back but will not be used again."""
-    reached, latest = _reach(run, connector, names, _CONNECT_SECONDS), run.latest
+    reached, latest = _reach(run, connector, names, _CONNECT_SECONDS), failed or run.latest
     held = Fleet(reached.results.values()).each(
         lambda session: session.ask(stop.request(latest, session.name, generation, RESTART))
     )
     if any(marks.forbids(answer.mark, generation) for answer in held.results.values()):
         raise Superseded
+    if failed and fencing.is_overtaken(failed.number, held.results, generation):
+        raise Overtaken
+    if failed and fencing.may_be_overtaken(failed.states(), held.results):
+        problems = [error for name, error in (reached.errors | held.errors).items() if name in failed.names]
+        kind = NotReady if held.results else Offline
+        raise kind("no node of the last attempt can be asked whether it has restarted by itself", "", problems)
     return Outcomes({name: reached.results[name] for name in held.results}, reached.errors | held.errors)
 
 

@@ -112,6 +112,10 @@ class Notices:
                 f"{fold(fresh)}: the log's disk is full or stalled, so output is being lost; the job goes on",
                 "Free some space with `orch clean`, or set `state_dir` to another disk.",
             )
+        running = states.run_state(reports) is RunState.RUNNING and not any(each.silent for each in reports.values())
+        for name in self._new("copier", (name for name, state in reports.items() if running and state.copier_trouble)):
+            fix = "The job goes on. `orch status` shows the last checkpoint that is safe."
+            self._reporter.warn(f"a checkpoint could not be copied: {reports[name].copier_trouble}", fix)
         if (error := self._attempt.run.store.error) and self._new("mirror", ["here"]):
             self._reporter.warn(
                 f"cannot write to {self._attempt.path}: {error.strerror}; the job goes on, unseen",

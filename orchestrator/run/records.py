@@ -18,7 +18,7 @@ from orchestrator import files
 from orchestrator.errors import OrchError, Unreachable
 from orchestrator.inventory import workdir
 from orchestrator.inventory.model import Cluster, Job, Node
-from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Rules, Stacks, Where
+from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Rules, Sequel, Stacks, Where
 from orchestrator.node.protocol.samples import Sample
 from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.plan.model import Plan
@@ -172,7 +172,9 @@ class Attempt:
         return [
             name
             for name, report in self.states().items()
-            if report.state not in FINAL or (logs and len(self.log(name)) < report.entries + bool(report.gap))
+            if report.state not in FINAL
+            or report.sequel is Sequel.POSSIBLE
+            or (logs and len(self.log(name)) < report.entries + bool(report.gap))
         ]
 
     def remove(self) -> None:

@@ -34,6 +34,8 @@ from orchestrator.run.status import Status, status
 from orchestrator.run.waiting import GoesOnWaiting
 from orchestrator.templates import prepare
 
+_SET_BY = {"ORCH_CHECKPOINT": "the newest whole checkpoint"}
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -91,7 +93,7 @@ def dry_run(cluster: Cluster, probe: bool, access: Access | None, reporter: Repo
 
 def _with_launch(node: NodePlan, launch: prepare.Launch) -> NodePlan:
     added = {name: value for name, value in launch.env.items() if node.env.get(name) != value}
-    reasons = node.reasons | dict.fromkeys(added, "set by the template")
+    reasons = node.reasons | {name: _SET_BY.get(name, "set by the template") for name in added}
     return replace(node, env=node.env | added, reasons=reasons, command=launch.command or None)
 
 
@@ -159,7 +161,7 @@ def control(run: Run, generation: int, connector: Connector, options: LaunchOpti
     if lock is None:
         raise NotReady(f"run {run.id} has another controller on this machine", "Resume or end that `orch` first.")
     first = max(last, run.latest.number) + 1
-    machine = Control(run.rules, first, first + run.cluster.job.restarts)
+    machine = Control(run.rules, first, first + run.cluster.job.restarts, spares=len(run.spares))
     controller, done = Controller(run, machine, generation, connector, caller.reporter), threading.Event()
     controller.leave, handed_over = caller.leave, False
     showing = threading.Thread(target=_show, args=(controller, caller, done), daemon=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -49,6 +49,13 @@ class StallStatus:
 
 
 @dataclass(frozen=True)
+class CheckpointStatus:
+    path: str
+    age: int  # seconds since it was written
+    kept: str  # copied: on two nodes; shared: on storage that all see; alone: on the job's only node
+
+
+@dataclass(frozen=True)
 class Status:
     run: str
     name: str
@@ -63,6 +70,8 @@ class Status:
     code: CodeStatus | None = None  # None without `sync`
     stall: StallStatus | None = None  # only while it runs
     straggler: Straggler | None = None
+    checkpoint: CheckpointStatus | None = None  # the last that is safe
+    training_share: float | None = None  # of the time since the first attempt began, from 0 to 1
 
     @property
     def live(self) -> bool:
@@ -92,6 +101,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
         state = RunState.STOPPED
     elif state is RunState.FAILED and controller and attempt.number < controller.last_attempt:
         state = RunState.RESTARTING
+    elif state is RunState.FAILED and not (ended_attempt or down) and states.may_have_sequel(reports):
+        state = RunState.RESTARTING
     missed = states.most_missed(reports) if state in LIVE else []
     nodes = tuple(_node_status(name, report, name in missed) for name, report in reports.items())
     ends = [end for report in reports.values() if (end := states.moment(report, report.ended))]
@@ -99,6 +110,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     refusal = attempt.refusal() if state in (RunState.FAILED, RunState.RESTARTING) else None
     if refusal:
         note = f"{refusal.message}. {refusal.fix}".strip()
+    elif state is RunState.FAILED and (why := max((report.gave_up for report in reports.values()), default="")):
+        note = f"Not restarting: {why}."
     elif state is RunState.RESTARTING and queue and queue.waits_for:
         note = f"It waits for {queue.waits_for}."
     elif state is RunState.STOPPED and (cause := states.first_cause(reports)) and cause.kind is Reason.TIME_LIMIT:
@@ -107,7 +120,27 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     shown = CodeStatus(code.digest, code.commit, code.dirty) if code else None
     stall = StallStatus.of(states.stall(reports)) if state is RunState.RUNNING else None
     details = note, run.owner or None, shown, stall, states.straggler(reports)
-    return Status(run.id, run.name, state.value, attempt.number, nodes, run.created, ended, mode, *details)
+    now = Status(run.id, run.name, state.value, attempt.number, nodes, run.created, ended, mode, *details)
+    earlier = [each for each in run.attempts() if each.number < attempt.number] if attempt.number > 1 else []
+    every = [*(each.states() for each in earlier), reports]
+    share = (
+        _training_share(every, run, (earlier or [attempt])[0].created, ended) if state is not RunState.UNKNOWN else None
+    )
+    return replace(now, checkpoint=_checkpoint(every), training_share=share)
+
+
+def _training_share(attempts: list[dict[str, Report]], run: Run, began: float, ended: float | None) -> float | None:
+    now = ended or time.time()
+    trained = sum(states.training_time(reports, run.cluster.job.hang_timeout, now) for reports in attempts)
+    return round(min(1.0, trained / (now - began)), 3) if trained and now > began else None
+
+
+def _checkpoint(attempts: list[dict[str, Report]]) -> CheckpointStatus | None:
+    for reports in reversed(attempts):
+        if found := [(each.checkpoint, each.offset or 0.0) for each in reports.values() if each.checkpoint]:
+            newest, offset = max(found, key=lambda each: (each[0].saved, len(each[0].path), each[0].path))
+            return CheckpointStatus(newest.path, max(0, int(time.time() - newest.saved + offset)), newest.kept)
+    return None
 
 
 def _in_queue(queue: QueueRecord, controlled: bool, down: bool, refusal: Problem | None) -> tuple[RunState, str]:
@@ -155,6 +188,8 @@ def _note(report: Report, missed: bool) -> str:
         return report.problem.message
     if report.paused:
         return "it stood still, and is paused until it knows that the run goes on"
+    if report.copier_trouble and report.state is NodeState.RUNNING:
+        return f"checkpoints are not being copied: {report.copier_trouble}"
     if missed:
         return "the other nodes do not hear it"
     return "some output was lost; the log marks where" if report.dropped else ""

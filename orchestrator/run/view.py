@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import inf
 
-from orchestrator.node.protocol.runs import ACTIVE, FINAL, Cause, Report, Rules
+from orchestrator.node.protocol.runs import ACTIVE, FINAL, Cause, Report, Rules, Sequel
 from orchestrator.run import states
 
 _LAST_CHANCE = 2.0
@@ -59,7 +59,8 @@ class AttemptView:
         absence = self.absent.pop(name, None)
         if absence and absence.confirmed:
             self.returned = now
-        return bool(absence) or (new.state, new.paused, new.processes) != (old.state, old.paused, old.processes)
+        changed = (new.state, new.paused, new.processes) != (old.state, old.paused, old.processes)
+        return bool(absence) or changed or new.sequel is Sequel.BEGUN
 
     def miss(self, name: str, reason: str, confirmed: bool, now: float) -> None:
         self.absent[name] = Absence(self.absent[name].since if name in self.absent else now, reason, confirmed)

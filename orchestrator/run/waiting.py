@@ -17,7 +17,7 @@ from orchestrator.plan import gpus
 from orchestrator.plan.settings import Member
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
-from orchestrator.run import adoption, fencing, nodes, sharing
+from orchestrator.run import fencing, nodes, sharing
 from orchestrator.run.contact import Contact
 from orchestrator.run.controller import Controller
 from orchestrator.run.options import LaunchOptions
@@ -150,7 +150,7 @@ class Wait:
             return ""
         other = Run(self._after)
         if not other.controller():  # or else its records are fresh
-            adoption.ask_again(other, self._contact)
+            self._contact.ask_again(other)
         now: Status = status(other)
         if now.state == "succeeded":
             self._after = None

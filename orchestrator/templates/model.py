@@ -1,4 +1,7 @@
 from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.node.protocol.runs import Again
 
 
 @dataclass(frozen=True)
@@ -6,6 +9,8 @@ class Launch:
     command: str | tuple[str, ...]  # shell text or an argument vector; empty where the job has no command
     env: dict[str, str] = field(default_factory=dict, repr=False)  # on top of the plan's; never stored
     secrets: tuple[str, ...] = ()  # the names in `env` whose values are masked in the output
+    again: Again | None = Again()  # None where the nodes cannot make a later attempt by themselves
+    copying: Any = None  # for the copier of checkpoints
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,17 @@ def prepare(
     lineage: Lineage | None = None,
 ) -> dict[str, Launch]:
     """Each node's launch, by name in rank order. A dry run changes nothing on the nodes."""
-    if job.template is None:
-        return {node.name: Launch(job.command or "") for node in plan.nodes}
-    from orchestrator.templates.templated import Preparation
-
     planned = fleet.only(node.name for node in plan.nodes)
-    return Preparation(planned, job, plan, attempt, dry_run, reporter, lineage).launches()
+    launches = {node.name: Launch(job.command or "") for node in plan.nodes}
+    if job.template:
+        from orchestrator.templates.templated import Preparation
+
+        launches = Preparation(planned, job, plan, attempt, dry_run, reporter, lineage).launches()
+    if job.checkpoints:
+        from orchestrator.transfer import checkpoints
+
+        found, copying = checkpoints.of_job(planned, job, plan, attempt == 1, dry_run, reporter)
+        for name, launch in launches.items():
+            env, again = launch.env | {"ORCH_CHECKPOINT": found.get(name, "")}, launch.again if copying else None
+            launches[name] = replace(launch, env=env, again=again, copying=copying.get(name))
+    return launches

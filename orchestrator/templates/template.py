@@ -8,10 +8,10 @@ from pathlib import Path
 from orchestrator.inventory import kinds
 from orchestrator.inventory.mistakes import located, quoted
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.node.checkpoints.layouts import LAYOUTS
 from orchestrator.templates.expressions import Expression
 from orchestrator.templates.params import Param, declare, known_keys
 from orchestrator.text import suggestion
-from orchestrator.transfer.checkpoints import LAYOUTS
 
 PLAN_NAMES = ("node", "nodes", "world_size", "gpu_vendor", "attempt", "checkpoint")
 BUILT_IN_NAMES = (*PLAN_NAMES, "template", "given", "extra", "args", "flags", "file")

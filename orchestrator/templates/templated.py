@@ -1,13 +1,16 @@
 """Prepares a job that has a template: look at the nodes, check, find the checkpoint, render."""
 
+import posixpath
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.errors import InputError, NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
+from orchestrator.node.protocol.runs import ATTEMPT, STEP, Again
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
@@ -18,15 +21,18 @@ from orchestrator.templates.render import TemplateScope, plan_values
 from orchestrator.templates.template import Template
 from orchestrator.text import count
 from orchestrator.transfer import disks, sameness
-from orchestrator.transfer.checkpoints import LAYOUTS
+from orchestrator.transfer.checkpoints import Folders, require_volume
 from orchestrator.transfer.disks import Disk
-from orchestrator.transfer.relay import dies_with_container
-from orchestrator.transfer.resume import Folders, Resume
+from orchestrator.transfer.resume import Resume
 from orchestrator.transfer.sameness import Training
 
 
 def check(job: Job) -> dict[str, str]:
-    scope = TemplateScope(request.read(job), {})
+    asked = request.read(job)
+    if job.checkpoints and asked.template.checkpoints:
+        message = f"job.checkpoints is set, and the template {asked.template.name} finds its checkpoints itself"
+        raise InputError(message, "Take it out; `params.output_dir` says where they are.")
+    scope = TemplateScope(asked, {})
     scope.check()
     return scope.env()
 
@@ -76,9 +82,40 @@ class Preparation:
                 known[name]["checkpoint"] = folder
         tokens = self._tokens(asked.template)
         commands = {name: TemplateScope(asked, values).command() for name, values in known.items()}
-        if resume:  # last, as everything above may refuse
-            resume.carry_out()
-        return {name: Launch(command, tokens, tuple(tokens)) for name, command in commands.items()}
+        again = {name: self._again(asked, known[name], wanted[name], name, seen, resume) for name in known}
+        copying = resume.carry_out(self.attempt) if resume else {}  # last, as everything above may refuse
+        return {
+            name: Launch(
+                command,
+                tokens | ({"ORCH_CHECKPOINT": known[name]["checkpoint"] or ""} if resume else {}),
+                tuple(tokens),
+                again[name] if copying or not resume else None,
+                copying.get(name),
+            )
+            for name, command in commands.items()
+        }
+
+    def _again(
+        self,
+        asked: request.TemplateRequest,
+        values: dict[str, Any],
+        wanted: list[paths.Mention],
+        node: str,
+        seen: Mapping[str, Disk],
+        resume: Resume | None,
+    ) -> Again:
+        """The commands of a later attempt, with stand-ins for two numbers, which need no quoting anywhere."""
+        if not self.job.restarts:
+            return Again()
+        values = {**values, "attempt": int(ATTEMPT)}
+        resumed = resume and {**values, "checkpoint": posixpath.join(resume.output[node], f"checkpoint-{STEP}")}
+        required = tuple(
+            (seen[node].absolute(each.path), f"params.{each.param.name}: there is no {each.path}")
+            for each in wanted
+            if node in seen and each.param.type != "output" and each.path in seen[node].present
+        )
+        commands = (TemplateScope(asked, each).command() if each else "" for each in (values, resumed))
+        return Again(next(commands), next(commands), required)
 
     def _tokens(self, template: Template) -> dict[str, str]:
         """None in a dry run, which prints what it gets."""
@@ -119,11 +156,10 @@ class Preparation:
             return {name: value for name, value in found.items() if value}
 
         output = values("output_dir")
-        if any(dies_with_container(output[name], seen[name].workdir, self.job.container) for name in seen):
-            where = f"params.output_dir: {next(iter(output.values()))} is outside the workdir and the volumes"
-            raise InputError(f"{where}, so checkpoints would go with the container", "Add it to `container.volumes`.")
-        layout, world_size = LAYOUTS[template.checkpoints or ""], self.plan.world_size
-        resume = Resume(self.fleet, self.job, layout, output, seen, world_size, self.dry_run, self.reporter, training)
+        if all(disk.has_workdir for disk in seen.values()):
+            require_volume(self.fleet, self.job, output, "params.output_dir")
+        layout = template.checkpoints or ""
+        resume = Resume(self.fleet, self.job, layout, output, seen, self.plan, self.dry_run, self.reporter, training)
         try:
             policy = next(iter(values("resume").values()), "auto")
             folders = resume.find(self.attempt, policy, values("resume_from_checkpoint"))

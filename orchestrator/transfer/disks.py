@@ -12,33 +12,16 @@ from shlex import quote
 from orchestrator import files as stored
 from orchestrator.errors import NodeError
 from orchestrator.inventory.model import Job
+from orchestrator.node.checkpoints.layouts import WEIGHTS
 from orchestrator.node.convert import from_json
 from orchestrator.node.files.drafts import OURS
 from orchestrator.node.runtime.shell import path_word
 from orchestrator.remote.commands import Running, job_environment
 from orchestrator.remote.session import Session
-from orchestrator.transfer.checkpoints import WEIGHTS, Listing
 from orchestrator.transfer.sameness import Training
 
 _TIMEOUT = 120
 _RECORD = ".orch-training.json"  # in an output folder: what is trained there
-_LIST = r"""
-cd -- "$folder" 2>/dev/null || exit 0
-shopt -s globstar dotglob
-files=()
-for path in ./**; do [[ -f $path && -s $path ]] && files+=("$path"); done
-[ "${#files[@]}" = 0 ] || wc -c "${files[@]}" | sed 's/^ */file /' || exit
-[ ! -f trainer_state.json ] || [[ $(tail -c 4 trainer_state.json) == *$'\n}' ]] ||
-  [[ $(wc -l <trainer_state.json) -le 1 && $(tail -c 4 trainer_state.json) == *'}' ]] || echo "cut trainer_state.json"
-grep -soE '"max_steps": *[0-9]{1,15}' trainer_state.json | sed 's/.*: */planned /'
-for index in */.metadata; do
-  [ -f "$index" ] || continue
-  LC_ALL=C grep -aoE '__[0-9]+_[0-9]+\.distcp' "$index" | sort -u | while read -r name; do
-    echo "promised ${index%/*}/$name"
-  done
-done
-exit 0
-"""
 
 
 @dataclass(frozen=True)
@@ -48,10 +31,11 @@ class Disk:
     present: frozenset[str] = frozenset()  # of the paths that were asked about
     outputs: tuple[str, ...] = ()  # checkpoints and weights in the output folder
     training: Training | None = None  # what made them; the first release did not record that
+    has_workdir: bool = True
 
     def absolute(self, path: str) -> str:
         start, rest = (self.home, path[2:]) if path == "~" or path.startswith("~/") else (self.workdir, path)
-        return posixpath.join(start, rest.removeprefix("./")).rstrip("/") or "/"
+        return posixpath.join(start, rest.removeprefix("./")).removesuffix("/.").rstrip("/") or "/"
 
 
 def step_of(name: str) -> int | None:
@@ -71,21 +55,21 @@ def look(session: Session, job: Job, paths: Sequence[str], output_dir: str | Non
         disk = _look(session, job, [workdir, *anchored], output_dir if output_dir in anchored else None, None)
         if workdir in disk.present:
             raise
-        return replace(disk, workdir=disk.absolute(workdir))
+        return replace(disk, workdir=disk.absolute(workdir), has_workdir=False)
 
 
 def _look(session: Session, job: Job, paths: Sequence[str], output_dir: str | None, workdir: str | None) -> Disk:
     lines = ['echo "home $HOME"', 'echo "workdir $PWD"']
     lines += [f"[ ! -e {path_word(path)} ] || echo 'present {index}'" for index, path in enumerate(paths)]
     lines += [_show_output(output_dir, "")] if output_dir else []
-    answers = _run(session, job, "\n".join(lines), workdir)
+    answers = run(session, job, "\n".join(lines), workdir)
     present = frozenset(paths[int(index)] for index in answers.get("present", ()))
     return Disk(answers["home"][-1], answers["workdir"][-1], present, *_output(answers, ""))
 
 
 def look_at_outputs(session: Session, job: Job, folders: Sequence[str]) -> list[Disk]:
     script = "\n".join(_show_output(folder, str(index)) for index, folder in enumerate(folders))
-    answers = _run(session, job, script, session.node.workdir)
+    answers = run(session, job, script, session.node.workdir)
     return [Disk("", "", frozenset(), *_output(answers, str(index))) for index in range(len(folders))]
 
 
@@ -105,17 +89,7 @@ def record_training(session: Session, job: Job, output_dir: str, training: Train
     """Nodes that share the folder may all do this at once."""
     text, draft = json.dumps({"format": stored.FORMAT, "training": training}), OURS + os.urandom(8).hex()
     enter = f"mkdir -p -- {quote(output_dir)} && cd -- {quote(output_dir)}"
-    _run(session, job, f"{enter} && echo {quote(text)} >{draft} && mv {draft} {_RECORD}", session.node.workdir)
-
-
-def list_checkpoint(session: Session, job: Job, folder: str) -> Listing:
-    answers = _run(session, job, f"folder={quote(folder)}\n{_LIST}", session.node.workdir)
-    sizes = (line.partition(" ./") for line in answers.get("file", ()))
-    files = {name: int(size) for size, _, name in sizes if size.isdecimal() and name not in answers.get("cut", ())}
-    files = {name: size for name, size in files.items() if not posixpath.basename(name).startswith(OURS)}
-    return Listing(
-        files, frozenset(answers.get("promised", ())), max(map(int, answers.get("planned", ())), default=None)
-    )
+    run(session, job, f"{enter} && echo {quote(text)} >{draft} && mv {draft} {_RECORD}", session.node.workdir)
 
 
 def set_aside(session: Session, job: Job, output_dir: str, names: Sequence[str], into: str) -> None:
@@ -123,10 +97,10 @@ def set_aside(session: Session, job: Job, output_dir: str, names: Sequence[str],
     lines = [f"cd -- {quote(output_dir)} && mkdir -p {quote(into)} || exit"]
     for name in map(quote, names):
         lines.append(f"mv {name} {quote(into)}/ || [ ! -e {name} ] || exit")
-    _run(session, job, "\n".join(lines), session.node.workdir)
+    run(session, job, "\n".join(lines), session.node.workdir)
 
 
-def _run(session: Session, job: Job, script: str, workdir: str | None) -> dict[str, list[str]]:
+def run(session: Session, job: Job, script: str, workdir: str | None) -> dict[str, list[str]]:
     """The script's lines, by their first word. `setup` is left out: it may be slow, or change things."""
     environment = job_environment(
         replace(session.node, workdir=workdir), replace(job, setup=None, secrets=(), packages=None), {}

@@ -10,12 +10,14 @@ from pathlib import Path
 from orchestrator.errors import NodeError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.node.files import drafts, trees
+from orchestrator.node.files.writer import Writer
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.commands import Container
 from orchestrator.node.protocol.files import Entry, ListFiles
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
-from orchestrator.transfer.delivery import AT_ONCE, CopyProgress, read_from
+from orchestrator.text import size
+from orchestrator.transfer.distribution import AT_ONCE, read_from
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,18 @@ class Fetched:
     nbytes: int  # copied
     skipped_links: tuple[str, ...]  # they lead out of the folder
     unreadable: tuple[str, ...]
+
+
+class CopyProgress:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._done = self._total = 0
+        self._lock = threading.Lock()
+
+    def add(self, *, done: int = 0, total: int = 0) -> None:
+        with self._lock:
+            self._done, self._total = self._done + done, self._total + total
+            self._reporter.progress(f"{size(self._done)} of {size(self._total)}")
 
 
 def fetch(
@@ -59,14 +73,14 @@ def _fetch(
     folder = out / trees.split(session.name.replace("/", "_"))[0]
     (folder / trees.NOT_CODE).mkdir(parents=True, exist_ok=True)
     drafts.remove_abandoned(str(folder))
-    skipped = {entry.path for _, entry in listed if entry.kind == trees.LINK and not _stays_inside(entry)}
+    skipped = {entry.path for _, entry in listed if entry.kind == trees.LINK and not trees.stays_inside(entry)}
     wanted = [(place, entry) for place, entry in listed if entry.path not in skipped and not _have(folder, entry)]
     places = [place for place, entry in wanted if entry.kind == trees.FILE]
     files = [entry for _, entry in wanted if entry.kind == trees.FILE]
     progress.add(total=sum(entry.size for entry in files))
     nbytes = 0
     unreadable: list[str] = []
-    with trees.Writer(str(folder), unreadable.append) as writer, closing(read_from(session, places)) as batches:
+    with Writer(str(folder), unreadable.append) as writer, closing(read_from(session, places)) as batches:
         for _, entry in wanted:
             if entry.kind != trees.FILE:
                 writer.make(entry)
@@ -78,13 +92,6 @@ def _fetch(
     total = sum(entry.kind != trees.FOLDER for _, entry in listed) - len(skipped) - failed
     copied = sum(entry.kind != trees.FOLDER for _, entry in wanted) - failed
     return Fetched(folder, total, copied, nbytes, tuple(sorted(skipped)), tuple(unreadable))
-
-
-def _stays_inside(link: Entry) -> bool:
-    """`..` may only come first: after another link it could lead anywhere."""
-    parts = [part for part in link.link.split("/") if part not in ("", ".")]
-    ups = parts.count("..")
-    return not link.link.startswith("/") and parts[:ups] == [".."] * ups and ups <= link.path.count("/")
 
 
 def _have(folder: Path, entry: Entry) -> bool:

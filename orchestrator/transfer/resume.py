@@ -1,5 +1,6 @@
-"""Finds the newest whole checkpoint, and sees that every node can load it. Old work is never trained over."""
+"""Which checkpoint a template continues from, given `params.resume`. Old work is never trained over."""
 
+import glob
 import posixpath
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,17 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from orchestrator.errors import NodeError, NotReady
+from orchestrator.errors import NotReady
 from orchestrator.events import Reporter
-from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
+from orchestrator.node.checkpoints.layouts import LAYOUTS, lacks_optimizer
+from orchestrator.node.checkpoints.names import inside
+from orchestrator.node.protocol.checkpoints import Copying, Seal, Series
+from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.text import size
-from orchestrator.transfer import checkpoints, disks, sameness
-from orchestrator.transfer.checkpoints import Layout, Listing
+from orchestrator.transfer import disks, sameness
+from orchestrator.transfer.checkpoints import Checkpoints, Folders
 from orchestrator.transfer.disks import Disk, step_of
-from orchestrator.transfer.relay import on_host, relay
 from orchestrator.transfer.sameness import Training
 
 _ELSEWHERE = (
@@ -25,21 +27,20 @@ _ELSEWHERE = (
 )
 _SHARE = "Put `params.output_dir` on storage that all nodes share."
 
-Folders = Mapping[str, str]  # by node
-
 
 @dataclass
 class Resume:
     fleet: Fleet
     job: Job
-    layout: Layout
+    layout: str
     output: Folders
     seen: Mapping[str, Disk]
-    world_size: int
+    plan: Plan
     dry_run: bool
     reporter: Reporter
     training: Training
     finished: bool = False  # the checkpoint that was found leaves nothing to train
+    seal: Seal | None = None  # of the checkpoint that was found, if it is in `output`
     _changes: list[Callable[[], None]] = field(default_factory=list)
 
     def find(self, attempt: int, policy: str, named: Folders) -> Folders:
@@ -48,6 +49,7 @@ class Resume:
         It only looks, so that a refusal changes nothing. `carry_out` then copies and moves what it has decided to.
         """
         work = {name for disk in self.seen.values() for name in disk.outputs}
+        self._own = self._look(self.output)
         if attempt == 1 and work and policy == "refuse":
             raise NotReady(f"{self._where} already holds work, and params.resume is `refuse`", _ELSEWHERE)
         differences = self._differences(self.seen) if work else []
@@ -57,8 +59,8 @@ class Resume:
             lines = "".join(f"\n  {line}" for line in differences[:10])
             fix = f"{_ELSEWHERE}\nTo go on from that work all the same, name it in `params.resume_from_checkpoint`."
             raise NotReady(f"{self._where} holds work that was trained with other parameters:{lines}", fix)
-        elif work and not (attempt == 1 and named):
-            return self._newest(work, attempt) or self._named(named)
+        elif attempt > 1 or not (named or policy != "auto" or self._differences(self.seen, of_copies=True)):
+            return self._newest(self._own, work, attempt) or self._named(named)
         return self._named(named)
 
     def find_among(self, outputs: Sequence[Folders], repeats: bool) -> Folders:
@@ -77,14 +79,14 @@ class Resume:
             if work and any(disk.training for disk in seen.values()) and not self._differences(seen):
                 earlier = replace(self, output=output, seen=seen, _changes=[])
                 with suppress(NotReady):
-                    folders = earlier._newest(work, attempt=1)
+                    folders = earlier._newest(self._look(output), work, attempt=1)
                     if repeats and earlier.finished:
                         return {}
                     self._changes += earlier._changes
                     return folders
         return {}
 
-    def carry_out(self) -> None:
+    def carry_out(self, attempt: int) -> dict[str, Copying]:
         for change in reversed(self._changes):  # the copy first: if it fails, the old work is still in its place
             change()
         lacking = [name for name, disk in self.seen.items() if disk.training != self.training and not self.dry_run]
@@ -93,52 +95,50 @@ class Resume:
         )
         for name, error in list(recorded.errors.items())[:1]:
             self.reporter.warn(f"{name}: the parameters cannot be recorded in {self._where}: {error.message}")
+        return {} if self.dry_run else self._own.begin(self.seal, is_new_run=attempt == 1)
 
-    def _differences(self, seen: Mapping[str, Disk]) -> list[str]:
-        recorded = (disk.training for disk in seen.values() if disk.outputs and disk.training)
+    def _differences(self, seen: Mapping[str, Disk], of_copies: bool = False) -> list[str]:
+        recorded = (disk.training for disk in seen.values() if (disk.outputs or of_copies) and disk.training)
         return max((sameness.differences(before, self.training) for before in recorded), key=len, default=[])
 
     @property
     def _where(self) -> str:
         return next(iter(self.output.values()))
 
+    def _look(self, folders: Folders, pattern: str = "checkpoint-*") -> Checkpoints:
+        like = Series("", "", pattern, LAYOUTS[self.layout].marker, self.layout, self.plan.world_size)
+        return Checkpoints.at(self.fleet, self.job, self.plan, self.reporter, folders, like)
+
     def _named(self, folders: Folders) -> Folders:
         if folders:
-            listings = self._list(folders)
-            flaw = checkpoints.flaw(self.layout, listings, self.world_size)
-            if flaw:
-                first = next(iter(folders.values()))
+            first = next(iter(folders.values()))
+            parents = {node: posixpath.dirname(folder) for node, folder in folders.items()}
+            found = self._look(parents, glob.escape(posixpath.basename(first)))
+            chosen = found.choose(is_new_run=True)
+            if not chosen.seal:
+                flaw = next(iter(chosen.passed.values()), "no node has it")
                 raise NotReady(f"cannot resume from {first}: {flaw}", "Check `params.resume_from_checkpoint`.")
-            self._changes.append(partial(self._spread, folders, listings))
+            self._changes.append(partial(self._spread, found, chosen.seal))
         return folders
 
-    def _newest(self, work: set[str], attempt: int) -> Folders:
-        names = sorted((name for name in work if step_of(name) is not None), key=lambda name: step_of(name) or 0)
-        flaws: dict[str, str] = {}
-        for name in reversed(names):
-            folders = {node: posixpath.join(output, name) for node, output in self.output.items()}
-            listings = self._list(folders)
-            flaws[name] = checkpoints.flaw(self.layout, listings, self.world_size)
-            if not flaws[name]:
-                for skipped in list(flaws)[:-1][:3]:
-                    self.reporter.warn(f"{skipped} is passed over: {flaws[skipped]}")
-                planned = max(listing.planned_steps or 0 for listing in listings.values())
-                before = next(filter(None, (disk.training for disk in self.seen.values())), None)
-                self.finished = sameness.is_finished(step_of(name) or 0, planned, before, self.training)
-                self._changes.append(partial(self._spread, folders, listings, attempt == 1 and self.finished))
-                return folders
-        if attempt > 1 and len(work) == len(names) == 1 and self._first_save_was_cut(names[0], listings):
-            self.reporter.warn(f"the job ended while it wrote its first checkpoint, {names[0]}, so it starts over")
+    def _newest(self, found: Checkpoints, work: set[str], attempt: int) -> Folders:
+        chosen = found.choose(is_new_run=attempt == 1)
+        if seal := chosen.seal:
+            found.warn_of(chosen)
+            planned = max(holding.planned_steps.get(seal.name, 0) for holding in found.holdings.values())
+            before = next(filter(None, (disk.training for disk in self.seen.values())), None)
+            self.finished = sameness.is_finished(step_of(seal.name) or 0, planned, before, self.training)
+            self._changes.append(partial(self._spread, found, seal, attempt == 1 and self.finished))
+            self.seal = seal
+            return found.places(seal)
+        is_first = len(work) == 1 and work == set(chosen.passed) and not chosen.lost
+        if attempt > 1 and is_first and _first_save_was_cut(found, min(work)):
+            self.reporter.warn(f"the job ended while it wrote its first checkpoint, {min(work)}, so it starts over")
             self._changes.append(partial(self._set_aside, {}))
             return {}
-        raise self._nothing_whole(flaws)
-
-    def _first_save_was_cut(self, name: str, listings: Mapping[str, Listing]) -> bool:
-        """Rank 0 began it, and no node finished it. A rank 0 without the folder may be a spare, in a holder's place."""
-        finished = any(self.layout.marker in listing.files for listing in listings.values())
-        mine = next(iter(listings.values())).files
-        only_others_files = bool(mine) and all(file.startswith("rng_state_") for file in mine)
-        return name in next(iter(self.seen.values())).outputs and not finished and not only_others_files
+        if work or chosen.passed:
+            raise self._nothing_whole(chosen.passed)
+        return {}
 
     def _nothing_whole(self, flaws: Mapping[str, str]) -> NotReady:
         if not flaws:
@@ -149,47 +149,13 @@ class Resume:
             fix = f"The nodes' disks differ. If a node has left the job, copy its files from there. {_SHARE}\n{fix}"
         return NotReady(f"{self._where} holds work, but no whole checkpoint to resume from:{lines}", fix)
 
-    def _list(self, folders: Folders) -> dict[str, Listing]:
-        def list_one(session: Session) -> Listing:
-            return disks.list_checkpoint(session, self.job, folders[session.name])
-
-        with self.reporter.phase("Looking for a checkpoint"):
-            return self.fleet.each(list_one, self.reporter).require("cannot list the checkpoint")
-
-    def _spread(self, folders: Folders, listings: Mapping[str, Listing], finished: bool = False) -> None:
-        shown = next(iter(folders.values()))
-        transfers = checkpoints.transfers(self.layout, listings)
-        if transfers:
-            holders = fold([node for node in listings if any(node in sources for sources in transfers.values())])
-            nbytes = sum(
-                listings[source].files[name]
-                for sources in transfers.values()
-                for source, names in sources.items()
-                for name in names
-            )
-            ends = f"among {holders}" if holders == fold(transfers) else f"from {holders} to {fold(transfers)}"
-            route = f"{posixpath.basename(shown)} {ends} ({size(nbytes)})"
-            self.reporter.note(f"{'Would copy' if self.dry_run else 'Copying'} {route}")
-            if not self.dry_run:
-                self._copy(folders, transfers)
-        self.reporter.note(f"{'Would resume' if self.dry_run else 'Resuming'} from {shown}")
+    def _spread(self, found: Checkpoints, seal: Seal, finished: bool = False) -> None:
+        found.spread(seal, self.dry_run)
         if finished:
             fix = "Raise the limit of steps or epochs to go on, or set `params.resume=fresh` to train again."
             self.reporter.warn("that checkpoint is the last of a finished training, so nothing is left to train", fix)
-        elif checkpoints.lacks_optimizer(listings):
+        elif lacks_optimizer(inside(path) for files in seal.parts.values() for path in files):
             self.reporter.warn("that checkpoint has no optimizer state, so the optimizer and learning rate start over")
-
-    def _copy(self, folders: Folders, transfers: Mapping[str, Mapping[str, list[str]]]) -> None:
-        outside = {node: on_host(folder, self.job.container) for node, folder in folders.items()}
-        with self.reporter.phase("Copying the checkpoint"):
-            problems = relay(self.fleet, outside, transfers, self.layout.marker, self.reporter)
-        if not problems:
-            lacking = checkpoints.transfers(self.layout, self._list(folders))
-            problems = [NodeError(node, "the job does not see the copied files") for node in lacking]
-        if problems:
-            first = next(iter(folders.values()))
-            fix = f"Copy it to {fold(transfers)} yourself. {_SHARE}"
-            raise NotReady(f"cannot resume: {first} is not whole on every node, and copying it failed", fix, problems)
 
     def _set_aside(self, keep: Folders) -> None:
         into = time.strftime("earlier-%Y%m%d-%H%M%S")
@@ -205,3 +171,11 @@ class Resume:
         if not self.dry_run:
             self.fleet.each(move).require("cannot move the old work aside")
         self.reporter.note(f"{'Would move' if self.dry_run else 'Moved'} the old work to {self._where}/{into}")
+
+
+def _first_save_was_cut(found: Checkpoints, name: str) -> bool:
+    """Rank 0 began it, and no node finished it. A rank 0 without the folder may be a spare, in a holder's place."""
+    finished = any(f"{name}/{found.first.done}" in disk.own.get(name, {}) for disk in found.holdings.values())
+    mine = found.holdings[0].own.get(name)
+    only_others_files = bool(mine) and all(inside(path).startswith("rng_state_") for path in mine or ())
+    return mine is not None and not (finished or only_others_files)

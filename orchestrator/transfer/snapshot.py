@@ -13,7 +13,7 @@ from orchestrator.errors import InputError, NodeError, OrchError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Job
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import trees
+from orchestrator.node.files import batches, trees
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import FindContents, Item, Snapshot
@@ -21,7 +21,7 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.text import size
 from orchestrator.transfer import contents, git, sync
-from orchestrator.transfer.delivery import read_from
+from orchestrator.transfer.distribution import read_from
 from orchestrator.transfer.sync import Found, Origin
 
 LARGE = 16 << 20  # a file above this is data
@@ -89,7 +89,7 @@ def _file(found: Found, known: contents.Digests, have: set[str]) -> Item:
 
 def _read_whole(place: str) -> bytes:
     data = bytearray()
-    for block, is_last in trees.blocks(place):
+    for block, is_last, _ in batches.blocks(place):
         if block is None and is_last:
             os.stat(place)
             raise InputError(f"job.sync: {place} keeps changing", "Try again, or list it in .gitignore.")
@@ -156,13 +156,13 @@ def pull(code: Code, fleet: Fleet, workdirs: Mapping[str, str | None]) -> Snapsh
 
 def _receive(session: Session, places: list[str]) -> Iterator[bytes]:
     data, total = bytearray(), 0
-    with closing(read_from(session, places)) as batches:
-        for pieces, blob in batches:
-            batch, offset = trees.unpack(blob), 0
+    with closing(read_from(session, places)) as arriving:
+        for pieces, blob in arriving:
+            batch, offset = batches.unpack(blob), 0
             total += len(batch)
             if total > _MOST_PULLED:
                 return
-            for _, length, is_last in pieces:
+            for _, length, is_last, _ in pieces:
                 data += batch[offset : offset + (length or 0)]
                 offset += length or 0
                 if is_last and length is not None:

@@ -18,7 +18,8 @@ from orchestrator.node.files import trees
 from orchestrator.node.protocol.files import Entry
 from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, size
-from orchestrator.transfer.delivery import Source, Written, deliver
+from orchestrator.transfer.delivery import Written, deliver
+from orchestrator.transfer.distribution import Addresses, Source
 
 
 class Origin(NamedTuple):
@@ -52,12 +53,13 @@ def check(job: Job) -> None:
             raise InputError(f"job.sync: {os.path.normpath(_place(job, path))} does not exist", fix)
 
 
-def sync(fleet: Fleet, job: Job, reporter: Reporter = QUIET) -> dict[str, Written]:
+def sync(fleet: Fleet, job: Job, reporter: Reporter = QUIET, addresses: Addresses = dict) -> dict[str, Written]:
     """Raises InputError before any node is touched, or NotReady with each node's cause."""
     if not job.sync and not any(NO_RUN in (node.workdir or "") for node in fleet.nodes):
         return {}
     with reporter.phase("Syncing"):
-        written = deliver(fleet, scan(job, reporter), reporter).require("cannot be synced")
+        folders = {session.name: (session.node.workdir,) for session in fleet}
+        written = deliver(fleet, scan(job, reporter), folders, addresses, reporter).require("cannot be synced")
     report(written, reporter)
     return written
 
@@ -86,7 +88,7 @@ def scan(job: Job, reporter: Reporter = QUIET) -> Source:
             except OSError:  # it has gone since the scan, which sending it will report
                 return ""
 
-    return Source([each.entry for each in found], [each.place for each in found], trees.pack, digest)
+    return Source([each.entry for each in found], [each.place for each in found], digest=digest)
 
 
 def brings(job: Job, path: str) -> bool:

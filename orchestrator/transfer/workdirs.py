@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
@@ -29,26 +28,13 @@ from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
 from orchestrator.text import count
 from orchestrator.transfer import contents, sync
-from orchestrator.transfer.delivery import Source, Written, deliver, read_from
+from orchestrator.transfer.delivery import Written, deliver
+from orchestrator.transfer.distribution import Addresses, Distribution, Share, Source
 from orchestrator.transfer.snapshot import Taken
 
 Untouched = Mapping[str, list[int]]  # by node, the origins that are its workdir
 _REFUSED = "cannot be synced"
 OWN_FOLDER = "Put {run} in `workdir`, as in `workdir: ~/runs/{run}`, to give each run a folder of its own"
-
-
-def stock(fleet: Fleet, caches: Mapping[str, str], digests: set[str], reporter: Reporter) -> dict[str, int]:
-    """Gets these contents into each node's cache, and returns the bytes that each was sent.
-
-    Whoever uses a content checks it against its name, so it does not matter by which way it came.
-    """
-    names = sorted(digests)
-    entries = [Entry(name, trees.FILE, 0o600, os.stat(contents.place(name)).st_size) for name in names]
-    source, sent = Source(entries, [contents.place(name) for name in names], trees.pack), dict[str, int]()
-    for cache in {caches[session.name] for session in fleet}:
-        alike = fleet.only(session.name for session in fleet if caches[session.name] == cache)
-        sent |= {name: got.nbytes for name, got in deliver(alike, source, reporter, cache).require(_REFUSED).items()}
-    return sent
 
 
 def some(paths: list[str]) -> str:
@@ -63,6 +49,7 @@ class Matching:
     holder: str  # the run; a workdir with this in its name is the run's own
     share: bool
     reporter: Reporter
+    addresses: Addresses
     exact: bool = False  # refuses a working tree that is the workdir and has changed, where otherwise it warns
 
     def carry_out(self) -> dict[str, Written]:
@@ -104,7 +91,7 @@ class Matching:
         self._report(arranged)
         awaiting = writers.only(name for name in needs if needs[name].large)
         for supplier, places in suppliers.items():
-            for name, nbytes in self._send_large(awaiting, needs, supplier, places).items():
+            for name, nbytes in self._send_large(writers, needs, supplier, places).items():
                 sent[name] = sent.get(name, 0) + nbytes
         awaiting.each(lambda session: session.ask(SettleWorkdir())).require(_REFUSED)
         return {
@@ -150,7 +137,7 @@ class Matching:
     ) -> tuple[dict[str, int], dict[str, Arranged]]:
         known = {self.taken.code.listing, *(item.digest for item in self.snapshot.items if item.stored)}
         lacking = {digest for each in needs.values() for digest in each.contents} & known
-        sent = stock(writers.only(name for name in needs if needs[name].contents), caches, lacking, self.reporter)
+        sent = self._stock(writers.only(name for name in needs if needs[name].contents), caches, lacking)
         return sent, writers.each(lambda session: session.ask(ArrangeWorkdir())).require(_REFUSED)
 
     def _suppliers(self, needs: Mapping[str, Needs]) -> dict[str | None, dict[int, str]]:
@@ -191,21 +178,34 @@ class Matching:
         known.save()
         return changed
 
+    def _stock(self, fleet: Fleet, caches: Mapping[str, str], digests: set[str]) -> dict[str, int]:
+        """Gets these contents into each node's cache, and returns the bytes that each was sent.
+
+        Whoever uses a content checks it against its name, so it does not matter by which way it came.
+        """
+        names = sorted(digests)
+        entries = [Entry(name, trees.FILE, 0o600, os.stat(contents.place(name)).st_size) for name in names]
+        source = Source(entries, [contents.place(name) for name in names])
+        written = deliver(fleet, source, {name: (caches[name],) for name in caches}, self.addresses, self.reporter)
+        return {name: got.nbytes for name, got in written.require(_REFUSED).items()}
+
     def _send_large(
-        self, awaiting: Fleet, needs: Mapping[str, Needs], supplier: str | None, places: Mapping[int, str]
+        self, writers: Fleet, needs: Mapping[str, Needs], supplier: str | None, places: Mapping[int, str]
     ) -> dict[str, int]:
-        items, alike, sent = self.snapshot.items, dict[tuple[int, ...], list[str]](), dict[str, int]()
-        for session in awaiting:
-            alike.setdefault(tuple(i for i in needs[session.name].large if i in places), []).append(session.name)
-        read = partial(read_from, self.fleet[supplier]) if supplier else trees.pack
-        for indexes, names in alike.items():
-            source = Source([items[index].entry for index in indexes], [places[index] for index in indexes], read)
-            written = deliver(awaiting.only(names), source, self.reporter).require(_REFUSED)
-            sent |= {name: each.nbytes for name, each in written.items()}
-        if not supplier and (changed := self._changed_here({index: items[index] for index in places})):
-            what = some([items[index].entry.path for index in sorted(changed)])
+        indexes = sorted(places)
+        items, origin = [self.snapshot.items[index] for index in indexes], self.fleet[supplier] if supplier else None
+        known = {item.entry.path: item.digest for item in items}
+        source = Source([item.entry for item in items], [places[index] for index in indexes], origin, known=known)
+        lacking = {name: set(each.large) for name, each in needs.items()}
+        shares = {
+            node.name: Share((node.workdir,), [at for at, index in enumerate(indexes) if index in lacking[node.name]])
+            for node in writers.nodes
+        }
+        sent = Distribution(writers, source, shares, self.reporter).run(self.addresses)
+        if sent.errors and not supplier and (changed := self._changed_here(dict(zip(indexes, items, strict=True)))):
+            what = some([self.snapshot.items[index].entry.path for index in sorted(changed)])
             raise NotReady(f"{what} changed while it was sent", "Wait until it is whole, or list it in .gitignore.")
-        return sent
+        return sent.require(_REFUSED)
 
     def _report(self, arranged: Mapping[str, Arranged]) -> None:
         aside = f"{trees.BOOKS}/aside"

@@ -5,6 +5,7 @@ from math import inf
 
 from orchestrator.node.protocol.runs import DOWN, RESTART, NodeState, Problem, Report, Stop, Where
 from orchestrator.node.supervise import marks
+from orchestrator.node.supervise.rollcall import following
 from orchestrator.node.supervise.supervisor import Happened
 from orchestrator.run import control, fencing, recovery, states
 from orchestrator.run.control import Control, Judged, Launched, Missed, Phase, Refused, Reported, Signal, Swept
@@ -203,7 +204,8 @@ class SimulatedController(Machine):
         return states.run_state(self.records[max(self.records)]) is states.RunState.SUCCEEDED
 
     def up(self, first=1):
-        self.since, self.machine = first, Control(self.rules, first, first + self.cluster.scenario.restarts)
+        scenario = self.cluster.scenario
+        self.since, self.machine = first, Control(self.rules, first, first + scenario.restarts, spares=scenario.spares)
         self.feed(Signal.TIME)
 
     def on_time(self):
@@ -238,6 +240,7 @@ class SimulatedController(Machine):
         if (
             phase in (Phase.JUDGING, Phase.DONE)
             and view.reports
+            and not self.machine.is_overtaken
             and before in (Phase.ARMING, Phase.WATCHING, Phase.SWEEPING)
         ):
             self.promises.on_verdict(self)
@@ -260,7 +263,9 @@ class SimulatedController(Machine):
     def _go_on_in_background(self):
         if self.machine.number >= self.machine.last_attempt:
             return self.end("left")
-        self.machine = Control(self.machine.rules, self.since, self.machine.last_attempt)
+        self.machine = Control(
+            self.machine.rules, self.since, self.machine.last_attempt, spares=len(self.cluster.spares)
+        )
         reports = {name: replace(report, clock=None) for name, report in self.records[self.attempt.number].items()}
         return self._follow(Launched(self.attempt.number, reports, self.attempt.rules))
 
@@ -275,17 +280,23 @@ class SimulatedController(Machine):
     def _launch(self):
         self.hang_up()
         members, number = self.members, self.machine.number + 1
+        if self.machine.is_overtaken:
+            return self._take_up_next()
         answers = yield self._stop(self.pool, RESTART) if number > 1 else self._look()
         if number > 1 and any(marks.forbids(held.mark, self.generation) for held in answers.values()):
             return self.feed(Signal.CALLED_OFF)
+        if number > self.since and fencing.is_overtaken(number - 1, answers, self.generation):
+            return self._take_up_next()
+        unsure = number > self.since and fencing.may_be_overtaken(self.records[number - 1], answers)
         stand_ins = recovery.replacements(members, self.pool[len(members) :], answers, self._suspects)
         names = tuple(stand_ins.get(name, name) for name in members)
-        if not set(names) <= set(answers):
+        if unsure or not set(names) <= set(answers):
             self.tried_offline = not answers
             refusal = Refused(Problem("some nodes cannot be reached"), unreachable=True, offline=not answers)
             return self.end("not ready") if number == self.since else self.feed(refusal)
         yield self.world.random.choice([0.1, 0.1, 2.0])
-        rules = control.rules_for(self.rules, number, self.machine.last_attempt, self.cluster.scenario.has_gpus)
+        rules = replace(self.rules, pauses=self.machine.pauses, copies=self.cluster.scenario.copies)
+        rules = control.rules_for(rules, number, self.machine.last_attempt, self.cluster.scenario.has_gpus)
         self.attempt = SimulatedAttempt(number, names, rules, self, frozenset(self.pool) - set(answers))
         self.promises.on_launch(self.attempt)
         arming = {
@@ -294,6 +305,13 @@ class SimulatedController(Machine):
         }
         self.records[number] = arming
         return self._follow(Launched(number, arming, rules, names, self.epoch))
+
+    def _take_up_next(self):
+        last, number = self.attempt, self.machine.number + 1
+        self.attempt = last.sequel or SimulatedAttempt(number, last.names, last.rules, self, frozenset())
+        offsets = {name: report.offset for name, report in self.records[number - 1].items()}
+        self.records[number] = {name: Report(NodeState.ARMING, offset=offset) for name, offset in offsets.items()}
+        self._follow(Launched(number, self.records[number], following(self.machine.rules)))
 
     def _follow(self, event):
         nodes = self.cluster.nodes

@@ -158,8 +158,17 @@ def suspend_controller(cluster, node, seconds):
 
 def kill_controller(cluster, node, seconds):
     cluster.controllers[0].end("killed")
-    cluster.controllers[0].alive = False
+    cluster.controllers[0].alive, cluster.controllers[0].died = False, cluster.world.now
     yield 0
+
+
+def crash_unattended(cluster, node, seconds):
+    """With the controller dead, asleep or cut off."""
+    away = cluster.world.random.choice([kill_controller, suspend_controller, controller_offline])
+    cluster.promises.faults = cluster.promises.faults - {"crash_unattended"} | {"crash", away.__name__}
+    cluster.world.spawn(cluster.outside, away(cluster, node, seconds / 2))
+    yield cluster.world.random.choice([0, 0.5, 3])
+    yield from crash(cluster, node, 0)
 
 
 def detach(cluster, node, seconds):
@@ -197,7 +206,7 @@ def two_restarts(cluster, node, seconds):
 
 
 FAULTS = {
-    **dict.fromkeys([crash, cut_off, down], 4),
+    **dict.fromkeys([crash, crash_unattended, cut_off, down], 4),
     **dict.fromkeys([cut_fabric, cut_ssh, freeze_node, suspend_node, controller_offline, restart], 2),
     **dict.fromkeys(
         [cut_one_way, partition, lose_packets, delay, freeze_all_nodes, freeze_supervisor, two_restarts], 1

@@ -14,6 +14,7 @@ from orchestrator.node.protocol.runs import (
     Order,
     Problem,
     Report,
+    Sequel,
     Verb,
 )
 from orchestrator.node.supervise import marks
@@ -34,10 +35,13 @@ class SimulatedAttempt:
     controller: object
     unreached: frozenset  # by its controller, as it prepared
     cause: object = None  # the first that anyone acted on
+    failed: float = -inf
     stalled_since: float = inf
+    drivers: dict = None  # by node, the latest: links outlast a restart in place
+    sequel: object = None
 
     def __post_init__(self):
-        self.jobs = {}
+        self.jobs, self.drivers = {}, self.drivers or {}
         self.manifest = Manifest("run", 0, self.number, 0, self.names, None, None, self.controller.generation)
 
     def __str__(self):
@@ -67,8 +71,8 @@ class SimulatedJob(Machine):
     def start(self):
         self.started = self.world.now
         self.world.after(self._needs, self.do, self._finish)
-        if self.attempt.rules.time_limit:
-            self.world.after(self.attempt.rules.time_limit + 1, self.driver.do, self.world.after, 1, self._be_overdue)
+        if self.driver.rules.time_limit:
+            self.world.after(self.driver.rules.time_limit + 1, self.driver.do, self.world.after, 1, self._be_overdue)
         if self._chatty:
             self._print()
 
@@ -98,11 +102,13 @@ class SimulatedJob(Machine):
 
 
 class SimulatedDriver(Machine):
-    def __init__(self, node, job):
+    def __init__(self, node, job, rules=None):
         super().__init__(node.world, node.name, like=node)
         attempt = job.attempt
         self.node, self.job, self.attempt, self.rank = node, job, attempt, attempt.names.index(node.name)
-        self.machine = Supervisor(attempt.names, self.rank, attempt.rules, self.clock(), self.epoch)
+        self.rules = rules or attempt.rules
+        self.machine = Supervisor(attempt.names, self.rank, self.rules, self.clock(), self.epoch)
+        attempt.drivers[node.name], self._next = self, None
         self.watchers, self._serial, self._serials = {}, 0, {}  # a dict keeps its order from run to run
         self.wake_at(self.machine.due)
 
@@ -131,14 +137,30 @@ class SimulatedDriver(Machine):
         if serial > self._serials.get(rank, 0):
             self._serials[rank] = serial
             self.feed(Heard(rank, beat))
+            if self._next and beat.in_place > self.attempt.rules.in_place:
+                self._next.feed(Heard(rank, beat))
+
+    def _restart(self):
+        node, last, rules = self.node, self.attempt, self.machine.next_rules
+        taken = any(job.attempt.number == last.number + 1 for job in node.attempts())
+        if marks.forbids(node.mark, last.manifest.generation) or node.disk_full or taken:
+            return self.feed(Happened.FORBIDDEN)
+        if not last.sequel:
+            last.sequel = SimulatedAttempt(last.number + 1, last.names, rules, last.controller, frozenset())
+            last.sequel.drivers = last.drivers
+            node.promises.on_restart_in_place(last)
+        last.sequel.rules = min(last.sequel.rules, rules, key=lambda each: each.time_limit or 0)  # by who ran longest
+        self._next = node.make(last.sequel, rules).driver
+        self._next._serial, self._next._serials = self._serial + 100, self._serials
+        return self.feed(Happened.RESTARTED)
 
     def feed(self, event):
         for action in self.machine.step(event, self.clock()):
             if isinstance(action, Send):
-                peer = self.attempt.jobs.get(self.attempt.names[action.rank])
+                peer = self.attempt.drivers.get(self.attempt.names[action.rank])
                 self._serial += 1
                 if peer:
-                    self.world.send(self, peer.driver, peer.driver.hear, self.rank, self._serial, action.beat)
+                    self.world.send(self, peer, peer.hear, self.rank, self._serial, action.beat)
             else:
                 self._perform(action)
         self.wake_at(self.machine.due)
@@ -147,7 +169,8 @@ class SimulatedDriver(Machine):
         job, promises = self.job, self.node.promises
         if action is Do.PUBLISH:
             report = self.report()
-            self.world.log(self.name, self.attempt, report.state.value, report.cause or "", *report.silent)
+            words = report.state.value, report.cause or "", *report.silent, f"sequel {report.sequel.value}"
+            self.world.log(self.name, self.attempt, *words)
             job.armed |= report.state is NodeState.ARMED
             if report.cause:
                 promises.on_cause(self.attempt, report.cause)
@@ -158,6 +181,7 @@ class SimulatedDriver(Machine):
             return
         self.world.log(self.name, self.attempt, action.name)
         if action is Do.START:
+            job.armed = True
             job.do(job.start)
             promises.on_start(job)
         elif action is Do.PAUSE and not job.paused:
@@ -175,6 +199,8 @@ class SimulatedDriver(Machine):
             self.world.after(3, self.do, self.feed, Happened.STACKS_SAVED)
         elif action is Do.POST_END:
             promises.posts.append(self.attempt)
+        elif action is Do.RESTART:
+            self._restart()
         elif action is Do.LEAVE:
             self.alive = False
             promises.on_leave(job)
@@ -202,7 +228,7 @@ class SimulatedNode(Machine):
             return FROZEN if job.driver.frozen else job.driver.report()
         saved = job and self.saved.get(job.attempt)
         if saved and saved.state in FINAL:
-            return saved
+            return replace(saved, sequel=Sequel.NONE) if saved.sequel is Sequel.POSSIBLE else saved
         return Report(
             lost=True, absent=not saved, processes=int(bool(job and job.alive)), rebooted=bool(job and job.rebooted)
         )
@@ -214,16 +240,19 @@ class SimulatedNode(Machine):
             return self.report(attempt.jobs[self.name])
         if self.disk_full or any(job.attempt.number >= attempt.number for job in self.attempts()):
             return Report(NodeState.FAILED, problem=Problem("refused"))
+        return self.make(attempt).driver.report()
+
+    def make(self, attempt, rules=None):
         self.jobs = self.attempts()
         job = SimulatedJob(self, attempt)
-        job.driver, self.saved[attempt] = SimulatedDriver(self, job), Report()
+        job.driver, self.saved[attempt] = SimulatedDriver(self, job, rules), Report()
         self.jobs.append(job)
         setup = self.world.random.choice([0.01, 0.01, 0.01, self.scenario.setup])
         if self.world.random.random() < self.scenario.unready:
             self.world.after(setup, job.do, job.exit, 1, Problem("the program was not found"))
         else:
             self.world.after(setup, job.do, job.driver.do, job.driver.feed, Happened.ARMED)
-        return job.driver.report()
+        return job
 
     def poll(self, line, orders):
         job = self.job(line.attempt.number)

@@ -25,6 +25,7 @@ class Scenario:
     unready: float  # the chance that one cannot arm
     fails_fast: bool  # a connection that is blocked fails at once, and does not time out
     has_gpus: bool = False
+    copies: bool = False  # checkpoints
 
 
 class SimulatedCluster:
@@ -39,7 +40,7 @@ class SimulatedCluster:
         )
         if pick([False, True]):  # a long job that can be restarted: most of the rules are about those
             scenario.spares, scenario.restarts, scenario.length = pick([1, 2]), pick([1, 3]), pick([30, 60])
-        scenario.has_gpus = pick([False, True, True])
+        scenario.has_gpus, scenario.copies = pick([False, True, True]), pick([False, True])
         scenario.rules = replace(rules, notifies=pick([False, True]), collective_timeout=pick([None, 5]))
         self.promises, self.outside = Promises(world), Machine(world, "outside")
         self.active = [f"node{rank}" for rank in range(scenario.size)]

@@ -33,9 +33,18 @@ class Promises:
         if attempt.controller in self._succeeded:
             raise Broken("P8", f"{attempt} follows a success that its controller had seen")
 
+    def on_restart_in_place(self, last):
+        self.attempts.append(last.sequel)
+        if any(job.alive for job in last.jobs.values()):
+            raise Broken("P2", f"{last.sequel} is made in place while {last} lives")
+        if last.sequel.number > last.controller.since + last.controller.cluster.scenario.restarts:
+            raise Broken("restarts", f"{last.sequel} is one too many")
+        if not last.cause:
+            raise Broken("P8", f"{last.sequel} follows a success")
+
     def on_cause(self, attempt, cause):
         if not attempt.cause:
-            attempt.cause = cause
+            attempt.cause, attempt.failed = cause, self.world.now
             if any(job.writes for job in attempt.jobs.values()) and not self._is_just(attempt, cause):
                 raise Broken("P1", f"{attempt} was healthy, and is stopped for {cause}")
 
@@ -130,6 +139,11 @@ class Promises:
             for job in node.jobs:
                 if job.driver.alive:
                     raise Broken("P4", f"the supervisor of {job.attempt} on {node.name} never ends")
+        for attempt in self.attempts if self.faults == {"crash", "kill_controller"} else ():
+            started = all(name in attempt.jobs and attempt.jobs[name].started for name in attempt.names)
+            was_left = started and not attempt.controller.alive and attempt.controller.died < attempt.failed
+            if was_left and attempt.cause.kind is Reason.FAILED and attempt.rules.restarts and not attempt.sequel:
+                raise Broken("restarts", f"{attempt} failed with no controller, and is not restarted")
         for attempt in self.attempts if cluster.scenario.rules.notifies else ():
             if len(attempt.jobs) == len(attempt.names) and all(job.started for job in attempt.jobs.values()):
                 told = self.posts.count(attempt)

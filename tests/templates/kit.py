@@ -30,7 +30,7 @@ def provided(name):
     return Path(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip())
 
 
-def plan_of(nodes=2, gpus=8, vendor="amd", env=()):
+def plan_of(nodes=2, gpus=8, vendor="amd", env=(), address=None):
     counts = gpus if isinstance(gpus, list) else [gpus] * nodes
 
     def node(rank, count):
@@ -38,7 +38,7 @@ def plan_of(nodes=2, gpus=8, vendor="amd", env=()):
         variables |= {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": 29500, **dict(env)}
         texts = {name: str(value) for name, value in variables.items()}
         devices = {"gpus": tuple(range(count)), "gpu_vendor": vendor if count else ""}
-        return NodePlan(f"n{rank + 1}", rank, f"10.0.0.{rank + 1}", texts, **devices)
+        return NodePlan(f"n{rank + 1}", rank, address or f"10.0.0.{rank + 1}", texts, **devices)
 
     return Plan(tuple(node(rank, count) for rank, count in enumerate(counts)))
 
@@ -132,6 +132,6 @@ class Disks:
 
     def prepare(self, job, attempt=1, dry_run=False):
         """What each node's launcher would get."""
-        plan = plan_of(len(self.fleet), gpus=1)
+        plan = plan_of(len(self.fleet), gpus=1, address="127.0.0.1")
         launches = prepare.prepare(self.fleet, job, plan, attempt=attempt, dry_run=dry_run, reporter=self.heard)
         return [self.stage.start(each.command, plan[name].env) for name, each in launches.items()]

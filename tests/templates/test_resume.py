@@ -1,9 +1,7 @@
 import pytest
 
 from orchestrator.errors import InputError, NotReady
-from orchestrator.inventory.model import Container
 from orchestrator.templates.render import TemplateScope
-from orchestrator.transfer.relay import on_host
 from tests.templates.kit import job_of
 
 STATE = '{\n  "global_step": 2,\n  "log": [\n    {\n    }\n  ]\n}\n'
@@ -77,7 +75,7 @@ def test_rank_0s_checkpoint_is_copied_to_the_node_that_lacks_it(disks):
     disks.write(1, "out/checkpoint-2", {**RANK_1, "optimizer.pt": ""})
     seen = disks.prepare(job(), 2)
     assert seen[1]["--resume_from_checkpoint"] == f"{disks.folders[1]}/out/checkpoint-2"
-    assert {path.name: path.read_text() for path in disks.folders[1].glob("out/*/*")} == {**WHOLE, **RANK_1}
+    assert {path.name: path.read_text() for path in disks.folders[1].glob("out/check*/*")} == {**WHOLE, **RANK_1}
     assert disks.heard.notes[0].startswith("Copying checkpoint-2 from n1 to n2")
     disks.prepare(job(), 3)
     assert len([note for note in disks.heard.notes if "Copying" in note]) == 1
@@ -169,8 +167,7 @@ def test_nothing_is_copied_or_moved_for_a_command_that_cannot_be_rendered(disks,
 
 
 def test_the_draft_of_an_interrupted_copy_is_no_part_of_a_checkpoint(disks):
-    disks.write(0, "out/checkpoint-2", WHOLE)
-    disks.write(1, "out/checkpoint-2", {".orch-sync-1.lock": "\0", ".orch-sync-1.draft": "wei"})
+    disks.write(0, "out/checkpoint-2", {**WHOLE, ".orch-sync-1.lock": "\0", ".orch-sync-1.draft": "wei"})
     assert resumed_from(disks.prepare(job())) == "checkpoint-2"
     assert {path.name for path in (disks.folders[1] / "out/checkpoint-2").iterdir()} == set(WHOLE)
 
@@ -217,10 +214,3 @@ def test_a_copy_that_fails_refuses_the_resume_and_says_why(disks):
     with pytest.raises(NotReady, match="copying it failed") as caught:
         disks.prepare(job(), 2)
     assert [(problem.node, "cannot create" in problem.message) for problem in caught.value.problems] == [("n2", True)]
-
-
-@pytest.mark.parametrize(
-    "inside, outside", [("/out/c", "/nvme/runs/c"), ("/out/big/c", "/nfs/c"), ("/output/c", "/output/c")]
-)
-def test_a_checkpoint_in_a_container_is_copied_through_its_volume(inside, outside):
-    assert on_host(inside, Container("image", volumes=("/nvme/runs:/out", "/nfs/:/out/big/:rw"))) == outside

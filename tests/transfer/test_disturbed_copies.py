@@ -1,14 +1,14 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from orchestrator.events import QUIET
 from orchestrator.inventory.model import Job
-from orchestrator.node.files import trees
+from orchestrator.node.files import batches
 from orchestrator.transfer.delivery import deliver
+from orchestrator.transfer.distribution import Source
 from orchestrator.transfer.fetch import fetch
 from orchestrator.transfer.sync import scan, sync
 from tests.transfer.trees import harvest, plant
@@ -16,13 +16,13 @@ from tests.transfer.trees import harvest, plant
 OLD, NEW = b"o" * (2 << 20), b"n" * (2 << 20)
 HALF_A_COPY = """
 import sys
-from orchestrator.node.files import trees
-writer, entry = trees.Writer(sys.argv[1], print), trees.Entry("deep/er/big", trees.FILE, 0o644)
-writer.write([entry], [(0, 4, False)], b"=half")
+from orchestrator.node.files.writer import Entry, Piece, Writer
+writer, entry = Writer(sys.argv[1], print), Entry("deep/er/big", "file", 0o644)
+writer.write([entry], [Piece(0, 4, False)], b"=half")
 print(flush=True)
 input()
 with writer:
-    writer.write([entry], [(0, 5, True)], b"=+rest")
+    writer.write([entry], [Piece(0, 5, True)], b"=+rest")
 """
 
 
@@ -50,14 +50,16 @@ def put_another_in_place(path):
 def deliver_while(change, times, fleet, folder):
     """Calls `change` on the file `data` after each of the first batches."""
 
-    def read(places):
-        for number, batch in enumerate(trees.pack(places)):
-            yield batch
-            if number < times:
-                change(folder / "data")
+    class Changing(Source):
+        def read(self, places, starts):
+            for number, batch in enumerate(super().read(places, starts)):
+                yield batch
+                if number < times:
+                    change(folder / "data")
 
     (plant(folder, {"later": "text"}) / "data").write_bytes(OLD)
-    return deliver(fleet, replace(scan(Job(sync=(".",), base_dir=str(folder))), read=read), QUIET)
+    source = Changing(**vars(scan(Job(sync=(".",), base_dir=str(folder)))))
+    return deliver(fleet, source, {node.name: (node.workdir,) for node in fleet.nodes}, dict, QUIET)
 
 
 @pytest.mark.parametrize("recent", [-1, 60], ids=["old file", "new file"])
@@ -73,7 +75,7 @@ def deliver_while(change, times, fleet, folder):
     ],
 )
 def test_a_file_that_changes_arrives_as_one_version(fleet_in, tmp_path, monkeypatch, change, times, expected, recent):
-    monkeypatch.setattr(trees, "_RECENT", recent)
+    monkeypatch.setattr(batches, "_RECENT", recent)
     assert not deliver_while(change, times, fleet_in(tmp_path / "node"), tmp_path / "source").errors
     arrived = (tmp_path / "node/data").read_bytes()
     assert (set(arrived), len(arrived)) == (set(expected), len(expected))

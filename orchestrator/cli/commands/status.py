@@ -2,10 +2,13 @@ import sys
 
 from orchestrator.cli import options
 from orchestrator.cli.views import console, summary
+from orchestrator.node.protocol.runs import Sequel
 from orchestrator.run import lookup, states
 from orchestrator.run.records import Run
 from orchestrator.run.status import Status, progress, status
-from orchestrator.text import printable
+from orchestrator.text import duration, printable
+
+_KEPT = {"copied": "safe on two nodes", "shared": "safe on shared storage", "alone": "on the job's only node"}
 
 
 def command(
@@ -37,6 +40,11 @@ def command(
         print(console.paint(printable(states.stall_in_words(stall)), "yellow"))
     if now.straggler:
         print(console.paint(printable(f"straggler: {now.straggler.describe()}"), "yellow"))
+    if found_checkpoint := now.checkpoint:
+        where = _KEPT.get(found_checkpoint.kept, "")
+        print(printable(f"checkpoint {found_checkpoint.path}, {duration(found_checkpoint.age)} old, {where}"))
+    if now.training_share is not None:
+        print(f"{now.training_share:.0%} of the time was spent training")
     if code := now.code:
         commit = f", commit {code.commit[:12]}{' with edits' * bool(code.dirty)}" if code.commit else ""
         print(printable(f"code {code.digest[:12]}{commit}"))
@@ -54,5 +62,7 @@ def _advice(run: Run, now: Status) -> str:
     if not now.live or not run.cluster.job.restarts:
         return ""
     if now.controller == "none":
+        if any(report.sequel is not Sequel.NONE for report in run.latest.states().values()):
+            return "No controller lives here. The nodes restart it in place by themselves, but bring in no spare."
         return "No controller of this run lives on this machine, so none here will restart it."
     return f"Its controller lives ({now.controller}), and restarts it after a failure."

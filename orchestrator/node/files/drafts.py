@@ -1,14 +1,26 @@
-"""A copy keeps a locked marker in its top folder, listing where it has drafts. An unlocked one is a dead copy's."""
+"""A copy keeps a locked marker in its top folder, listing where it has drafts. An unlocked one is a dead copy's.
+
+The draft of a large file is a part: it is named after the file's version, so that a later copy can continue it.
+"""
 
 from __future__ import annotations
 
 import fcntl
 import glob
 import os
+import zlib
 from contextlib import suppress
+from typing import Iterable
+
+from ..protocol.files import Entry
 
 OURS = ".orch-sync-"  # starts the names of markers and drafts
-_MARKER, _DRAFT = ".lock", ".draft"
+KEPT_FROM = 8 << 20  # bytes
+_MARKER, _DRAFT, _PART = ".lock", ".draft", ".part"
+
+
+def part_name(entry: Entry) -> str:
+    return f"{OURS}{zlib.crc32(os.fsencode(os.path.basename(entry.path))):x}-{entry.size:x}-{entry.mtime_ns:x}{_PART}"
 
 
 class CopyMarker:
@@ -27,13 +39,16 @@ class CopyMarker:
             with suppress(OSError):
                 self._file.write(os.fsencode(folder) + b"\0")
 
-    def close(self) -> None:
+    def close(self, leaves_part: bool = False) -> None:
         if self._file:
             with suppress(OSError), self._file:
-                os.unlink(self._path)
+                if not leaves_part:
+                    os.unlink(self._path)
 
 
-def remove_abandoned(root: str) -> None:
+def remove_abandoned(root: str, continued: Iterable[Entry] = ()) -> None:
+    """Except for the parts of the files that are to be `continued`."""
+    wanted = {part_name(entry) for entry in continued if entry.size >= KEPT_FROM}
     for path in glob.glob(os.path.join(glob.escape(root), f"{OURS}*{_MARKER}")):
         with suppress(OSError), open(path, "r+b") as marker:  # NFS locks only what is open for writing
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -42,4 +57,9 @@ def remove_abandoned(root: str) -> None:
                 if ".." not in folder.split("/"):
                     with suppress(FileNotFoundError, NotADirectoryError):
                         os.unlink(f"{root}/{folder}/{draft}")
+                    for part in glob.glob(os.path.join(glob.escape(f"{root}/{folder}"), f"{OURS}*{_PART}")):
+                        with suppress(OSError), open(part, "r+b") as file:
+                            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                            if os.path.basename(part) not in wanted:
+                                os.unlink(part)
             os.unlink(path)

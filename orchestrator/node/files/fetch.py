@@ -5,26 +5,32 @@ from __future__ import annotations
 import glob
 import os
 import re
+from typing import Callable
 
 from ..protocol import Refusal
 from ..protocol.files import Entry, ListFiles, SendFiles
 from ..rpc.helper import Call
 from ..runtime import ownership
-from . import trees
+from . import batches, trees
 
 
 def listing(call: Call, request: ListFiles) -> list[tuple[str, Entry]] | None:
-    found, path = [], request.path
-    before_pattern = re.sub(r"[^/]*[*?[].*", "", path)
+    before_pattern = re.sub(r"[^/]*[*?[].*", "", request.path)
     ownership.reclaim(request.container, [trees.absolute(request.workdir, before_pattern)])
-    sources = _sources(request.workdir, path)
+    return found(request.workdir, request.path, request.contents, lambda: not call.cancelled.is_set())
+
+
+def found(
+    workdir: str | None, path: str, contents: bool, goes_on: Callable[[], bool] = lambda: True
+) -> list[tuple[str, Entry]] | None:
+    found, sources = [], _sources(workdir, path)
     for source in sources:
-        name = "" if request.contents and os.path.isdir(source) else os.path.basename(os.path.normpath(source))
+        name = "" if contents and os.path.isdir(source) else os.path.basename(os.path.normpath(source))
         top = trees.describe(source, name, follow=True)
         if top and name:
             found.append((source, top))
         if top and top.kind == trees.FOLDER:
-            for item in trees.walk(source, name, lambda place, entry: not call.cancelled.is_set()):
+            for item in trees.walk(source, name, lambda place, entry: goes_on()):
                 found.append(item)
                 if len(found) > trees.MAX_ENTRIES:
                     raise Refusal(f"{path} holds more than {trees.MAX_ENTRIES} files", "Name a part, or an archive.")
@@ -42,7 +48,7 @@ def _sources(workdir: str | None, path: str) -> list[str]:
 
 
 def send(call: Call, request: SendFiles) -> None:
-    for pieces, blob in trees.pack(request.places):
+    for pieces, blob in batches.read(request.places, request.starts):
         if call.cancelled.is_set():
             return
         call.emit(pieces, blob)

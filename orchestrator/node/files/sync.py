@@ -1,32 +1,34 @@
-"""The receiving end of a copy: says what differs in a folder, and writes it. It deletes nothing."""
+"""Before a copy: which of the nodes that share a folder is to write it, and what differs there."""
 
 from __future__ import annotations
 
 import os
 from contextlib import closing, suppress
-from typing import Iterable, List
+from typing import Iterable
 
-from ..convert import from_json
 from ..protocol import Refusal
-from ..protocol.files import ClaimFolder, CompareFiles, Differences, Entry, Piece, RefreshFolders, WriteFiles
+from ..protocol.files import ClaimFolder, CompareFiles, Differences, Entry, IsFolder, RefreshFolders
 from ..rpc.helper import Call
 from ..runtime import ownership
 from . import drafts, trees
 from .trees import FILE, FOLDER, LINK
 
 
-def claim(call: Call, request: ClaimFolder) -> None:
-    root = trees.absolute(*request.folder)
+def made(root: str) -> str:
     ownership.reclaim(None, [root], deep=False)
     try:
         os.makedirs(root, exist_ok=True)
     except OSError as error:
-        raise Refusal(
-            f"cannot create {root}: {error.strerror}", "Choose a `workdir` that this user can write."
-        ) from None
-    with closing(drafts.CopyMarker(root, request.token)) as marker:
-        if marker.is_first:
-            drafts.remove_abandoned(root)
+        raise Refusal(f"cannot create {root}: {error.strerror}", "Choose a folder that this user can write.") from None
+    return root
+
+
+def is_folder(call: Call, request: IsFolder) -> bool:
+    return os.path.isdir(trees.absolute(request.path))
+
+
+def claim(call: Call, request: ClaimFolder) -> None:
+    with closing(drafts.CopyMarker(made(trees.absolute(*request.folder)), request.token)) as marker:
         call.emit(marker.is_first)
         call.cancelled.wait()
 
@@ -74,26 +76,6 @@ def verdict(root: str, place: str, theirs: Entry) -> str:
         f"{place} is a {in_the_way} there, and a {theirs.kind.value} is to be copied to it",
         "Move it away: orch deletes nothing.",
     )
-
-
-def write(call: Call, request: WriteFiles) -> None:
-    root = trees.absolute(*request.folder)
-    files = [entry for entry in request.entries if entry.kind == FILE]
-    with trees.Writer(root, give_up, follow=True) as writer:
-        for entry in request.entries:
-            if entry.kind != FILE:
-                writer.make(entry)
-        for entry in request.adjust:
-            adjust(os.path.join(root, entry.path), entry)
-        pieces, blob = call.receive()
-        while pieces:
-            call.emit(writer.write(files, from_json(List[Piece], pieces), blob))
-            pieces, blob = call.receive()
-
-
-def give_up(path: str) -> None:
-    """No later file may arrive: the last one of a checkpoint says that it is whole."""
-    raise Refusal(f"{path} keeps changing at its source, or can no longer be read", "Try again once nothing writes it.")
 
 
 def adjust(place: str, entry: Entry) -> None:

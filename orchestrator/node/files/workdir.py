@@ -33,6 +33,7 @@ from ..supervise import claims, store
 from . import drafts, sync, trees, users
 from .cache import Cache, Put
 from .trees import BOOKS, FILE, FOLDER
+from .writer import Writer, give_up
 
 _SECOND = 10**9
 _BYTECODE = "__pycache__"
@@ -91,14 +92,13 @@ def open_(call: Call, request: OpenWorkdir) -> Opened:
         visit.make(os.path.dirname(visit.mark))
     mark, signature = users.mark(visit.mark)
     claims.hold("workdir", mark)
-    if signature:
-        drafts.remove_abandoned(visit.root)
     visit.cache.pin(visit.run, visit.code.listing)
     return Opened(signature, visit.cache.contents)
 
 
 def survey(call: Call, request: SurveyWorkdir) -> Needs:
     visit, snapshot = _visit, request.snapshot
+    drafts.remove_abandoned(visit.root, (item.entry for item in snapshot.items))
     visit.found = found = _Findings(request, visit.cache.ledger(visit.root))
     sync.reclaim(visit.root, [*found.ledger, *(item.entry.path for item in snapshot.items)])
     found.dropped = set() if request.untouched else _dropped(visit, snapshot)
@@ -184,7 +184,7 @@ def arrange(call: Call, request: ArrangeWorkdir) -> Arranged:
         except OSError:
             shutil.move(visit.at(path), _aside(visit, path))
     if found.write:
-        with trees.Writer(visit.root, sync.give_up, follow=True) as writer:
+        with Writer(visit.root, give_up, follow=True) as writer:
             for item in found.write:
                 _write(visit, writer, item)
     for entry in found.adjust:
@@ -213,7 +213,7 @@ def _aside(visit: _Visit, path: str) -> str:
     return visit.at(visit.aside, path)
 
 
-def _write(visit: _Visit, writer: trees.Writer, item: Item) -> None:
+def _write(visit: _Visit, writer: Writer, item: Item) -> None:
     entry, there = item.entry, visit.describe(item.entry.path)
     if entry.kind != FILE:
         writer.make(entry)

@@ -31,6 +31,7 @@ class Piece(NamedTuple):
     file: int  # counts in the list of files that both sides hold
     length: Optional[int]  # None takes back the file's pieces so far
     is_last: bool
+    digest: str = ""  # with the last: the SHA-256 of the whole file
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
 class SendFiles(Request[None, List[Piece]]):
     op = "files.fetch.send"
     places: List[str]
+    starts: List[int] = field(default_factory=list)  # where to begin in each
+
+
+@dataclass(frozen=True)
+class IsFolder(Question[bool]):
+    op = "files.sync.is_folder"
+    path: str
 
 
 @dataclass(frozen=True)
@@ -75,16 +83,6 @@ class CompareFiles(Question[Differences]):
     folder: Folder
     entries: List[Entry]
     by_content: bool
-
-
-@dataclass(frozen=True)
-class WriteFiles(Request[None, int]):
-    """Receives batches until an empty one, and emits each one's size. Stops at a file that its sender gave up on."""
-
-    op = "files.sync.write"
-    folder: Folder
-    entries: List[Entry]
-    adjust: List[Entry]
 
 
 @dataclass(frozen=True)

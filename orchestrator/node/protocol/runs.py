@@ -11,6 +11,7 @@ from .samples import Sample
 
 SILENT_AFTER = 6.0
 STALL_AFTER = 30.0
+ATTEMPT, STEP = "918273645001", "918273645002"  # in the commands of `Again`, these stand for the numbers
 
 
 class NodeState(str, Enum):
@@ -75,6 +76,21 @@ class KernelEvent:
     line: str
 
 
+class Sequel(str, Enum):
+    """Whether the supervisors make the next attempt by themselves."""
+
+    NONE = "none"
+    POSSIBLE = "possible"
+    BEGUN = "begun"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    saved: float
+    kept: str  # copied: on two disks; shared: on storage that all nodes see; alone: on the only node
+
+
 @dataclass(frozen=True)
 class Report:
     """One node's part in one attempt. Times are on the node's wall clock."""
@@ -96,6 +112,8 @@ class Report:
     finished_ranks: Tuple[int, ...] = ()
     survivors: Tuple[int, ...] = ()
     stall: Optional[Stall] = None  # only from rank 0, as is `straggler`
+    sequel: Sequel = Sequel.NONE
+    gave_up: str = ""  # why there is no sequel, though a restart was left
     # From the supervisor's driver:
     port: int = 0
     folder: str = ""
@@ -112,6 +130,9 @@ class Report:
     straggler: Optional[Straggler] = None
     kernel: Tuple[KernelEvent, ...] = ()  # after a failure
     boot: str = ""  # the kernel's boot id
+    copier_port: int = 0
+    checkpoint: Optional[Checkpoint] = None  # the last one that is safe
+    copier_trouble: str = ""
     # From the helper, where no supervisor answers:
     rebooted: bool = False
     frozen: bool = False
@@ -149,6 +170,25 @@ class Rules:
     keeps_gpus: bool = False  # after a failure, for the attempt that is to follow
     collective_timeout: Optional[float] = None
     notifies: bool = False
+    copies: bool = False  # checkpoints, so a node that has finished stays for the others
+    restarts: int = 0  # that the supervisors may still make by themselves
+    pauses: int = 0  # before restarts so far; each is twice as long as the last
+    in_place: int = 0  # restarts since a controller armed the nodes
+    last_error: str = ""  # with which every node failed in the attempt before
+
+    @property
+    def lingers(self) -> bool:
+        """After a failure the supervisors stay, until they hear that no attempt follows."""
+        return self.keeps_gpus or self.restarts > 0
+
+    @property
+    def pause(self) -> float:
+        return min(2.0 ** min(self.pauses, 10), 60.0)
+
+    @property
+    def patience(self) -> float:
+        """With a node that is not heard, before a restart is given up."""
+        return min(max(self.silence_limit, 15.0), 300.0)
 
     @property
     def silence_limit(self) -> float:
@@ -180,6 +220,8 @@ class Order:
     lead: float = 0.0  # the longest wait for it, should the clock be wrong
     posts: Optional[bool] = None  # whether its sender takes the notifications upon itself
     posted: bool = False  # and has come to that of this attempt's end
+    takes_over: bool = False  # its sender makes the next attempt, so the supervisors never may
+    copier_ports: Tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -193,9 +235,54 @@ class Beat:
     done: Tuple[int, ...]
     cause: Optional[Cause]
     unheard: Dict[int, float]
+    in_place: int = 0  # as in the sender's rules, which tells its attempt
+    ready: bool = False  # for a restart in place: from rank 0 that it has started, from the others that they are armed
     # From the driver:
     ranks: Tuple[RankNews, ...] = ()  # to rank 0
     unplaced: Optional[int] = None  # from rank 0: a rank that holds up the others, and whose line is not known
+
+
+class Standing(str, Enum):
+    BUSY = "busy"  # something of the job is left
+    HELD = "held"  # a controller has taken up the failure
+    READY = "ready"
+    OUT = "out"  # it will make no further attempt
+    SUCCEEDED = "succeeded"  # as every node has
+
+
+@dataclass(frozen=True)
+class Roll:
+    """Between rank 0 and another supervisor: where the sender stands on a restart in place."""
+
+    in_place: int
+    standing: Standing
+    started: bool
+    error: str
+
+
+@dataclass(frozen=True)
+class Again:
+    """For a template, how a later attempt differs."""
+
+    command: str = ""  # where there is no checkpoint of this run's
+    resumed: str = ""
+    required: Tuple[Tuple[str, str], ...] = ()  # paths, each with what to say if it is missing
+
+
+@dataclass(frozen=True)
+class CopierOrder:
+    places: Tuple[Tuple[str, int], ...] = ()  # of all copiers
+    resume: int = 0  # fetch the checkpoint for this attempt
+    succeeded: bool = False
+
+
+@dataclass(frozen=True)
+class CopierNews:
+    checkpoint: Optional[Checkpoint] = None
+    trouble: str = ""
+    attempt: int = 0  # the last that it was asked to resume; with the checkpoint's place and name, or why it cannot
+    path: str = ""
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -216,6 +303,8 @@ class Spec:
     devices: Tuple[str, ...] = ()  # the job's NIC and HCA ports
     title: str = ""  # of the run, for notifications
     webhook: str = field(default="", repr=False)
+    again: Again = Again()
+    copying: Any = field(default=None, repr=False)  # a `checkpoints.Copying`, which only the copier reads
 
 
 @dataclass(frozen=True)
@@ -346,7 +435,7 @@ class ClaimGpus(Question[None]):
 class Arm(Question[Report]):
     """It may be sent again."""
 
-    op = "supervise.attempts.arm"
+    op = "arm.arm"
     spec: Spec
     manifest: Manifest
     claim: ClaimGpus

@@ -17,7 +17,8 @@ from ..protocol.commands import Environment
 from . import containers, login, processes, prompt
 
 ENGINE_FAILED = 125
-BASH_ARGUMENTS = ["--norc", "-c", 'IFS= read -r -d "" orch_script; eval "$orch_script"', "bash"]
+READ_SCRIPT = 'IFS= read -r -d "" orch_script; eval "$orch_script"'
+BASH_ARGUMENTS = ["--norc", "-c", READ_SCRIPT, "bash"]
 # Only a line of `setup` itself counts as its failure, not a line of a file that it sources.
 _ON_SETUP_ERROR = """orch_status=$?; if [ -z "${BASH_SOURCE[0]-}" ]; then
 echo "orch: setup failed with exit code $orch_status" >&2; exit $orch_status; fi"""
@@ -67,13 +68,19 @@ def command_line(command: str | Sequence[str]) -> str:
     return "exec -- " + " ".join(quote(word) for word in command)
 
 
+def as_script(lines: Sequence[str]) -> bytes:
+    """For READ_SCRIPT."""
+    script = "\n".join(lines).encode("utf-8", "surrogateescape")
+    if b"\0" in script:
+        raise Refusal("the command, `setup` or a variable holds a NUL character, which no program can receive")
+    return script + b"\0"
+
+
 class Shell(processes.Child):
     """A bash that runs `lines`. Everything that it starts carries `marker`."""
 
     def __init__(self, environment: Environment, lines: Sequence[str], marker: str) -> None:
-        script = "\n".join(lines).encode("utf-8", "surrogateescape")
-        if b"\0" in script:
-            raise Refusal("the command, `setup` or a variable holds a NUL character, which no program can receive")
+        script = as_script(lines)
         self.marker = marker
         self.inside: containers.ContainerProcesses | None = None
         if not environment.container:
@@ -87,7 +94,7 @@ class Shell(processes.Child):
             except Refusal as refusal:  # it ends as an engine's own refusal does, so callers have one case to handle
                 argv, env = self._on_node(["--norc", "-c", f'echo "$0" >&2; exit {ENGINE_FAILED}', str(refusal)])
         super().__init__([os.path.basename(argv[0]), *argv[1:]], env, argv[0])
-        self.write(script + b"\0")
+        self.write(script)
 
     def _on_node(self, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         env = {**login.environment(), processes.MARKER: self.marker}

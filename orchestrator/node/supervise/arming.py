@@ -14,13 +14,23 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(shell.__file__)), "ho
 ARMED = "armed"
 _SIGN = b"\0orch-arming:"
 _TWINS = ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR", "MASTER_PORT")
+_OPENING = ("exec 8<&0 9>&1 </dev/null", "orch_say() { printf '\\000orch-arming:%s\\n' \"$1\" >&9; }")
+_REFUSED = "refused "
+
+
+def refusing(why: str) -> list[str]:
+    return [*_OPENING, _refusal(why)]
+
+
+def _refusal(why: str) -> str:
+    words = " ".join(why.split())
+    return f"{{ echo {quote(f'orch: {words}')} >&2; orch_say {quote(_REFUSED + words)}; exit 1; }}"
 
 
 def script(spec: Spec, inbox: str) -> list[str]:
     environment = spec.environment
     lines = [
-        "exec 8<&0 9>&1 </dev/null",
-        "orch_say() { printf '\\000orch-arming:%s\\n' \"$1\" >&9; }",
+        *_OPENING,
         *shell.enter_lines(environment, on_missing_workdir="{ orch_say workdir; exit 1; }"),
         *shell.setup_lines(environment, spec.command),
         *shell.venv_lines(environment, on_failure="{ orch_say requirements; exit 1; }"),
@@ -38,6 +48,8 @@ def script(spec: Spec, inbox: str) -> list[str]:
         lines.append(f"command -v -- {program} >/dev/null || {{ {where}; exit 1; }}")
     if spec.script:
         lines.append(f"[ -e {quote(spec.script)} ] || {{ orch_say script; exit 1; }}")
+    for path, why in spec.again.required if spec.rules.in_place else ():
+        lines.append(f"[ -e {quote(path)} ] || {_refusal(why)}")
     if spec.sifts_log:
         lines.append(_library_log_line(in_container=bool(environment.container)))
     return [
@@ -103,6 +115,8 @@ class Announcement:
 def problem(word: str | None, code: int, spec: Spec) -> Problem | None:
     """Why the node cannot start, if the shell said so."""
     workdir = spec.environment.workdir or "~"
+    if word and word.startswith(_REFUSED):
+        return Problem(word[len(_REFUSED) :], "Mend that, and run `orch restart`.")
     if word == "workdir":
         fix = "Create it, correct `workdir`, or have `sync: [.]` copy your project there."
         return Problem(f"the workdir {workdir} is missing or cannot be entered", fix)

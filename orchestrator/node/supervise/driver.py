@@ -11,13 +11,27 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Callable
+from functools import partial
+from typing import Any, Callable, Sequence
 
 from .. import clock
 from ..convert import dumps, from_json
-from ..protocol.runs import FINAL, Beat, History, Order, Report, Spec, Stacks, Verb
+from ..protocol import Refusal
+from ..protocol.runs import (
+    FINAL,
+    Beat,
+    CopierNews,
+    CopierOrder,
+    History,
+    NodeState,
+    Order,
+    Problem,
+    Report,
+    Roll,
+    Stacks,
+    Verb,
+)
 from ..protocol.samples import Sample
 from ..runtime import processes
 from ..threads import in_background
@@ -25,10 +39,9 @@ from . import arming, claims, kernel, store
 from .collectives import CollectiveWatch
 from .gang import Send
 from .job import ContainedJob, JobProcesses
-from .links import Links
-from .loop import Loop
 from .notifying import NodeNotifier
 from .observer import Observer
+from .process import Assignment, CopierLine, Process, for_attempt
 from .supervisor import Do, Exited, Happened, Heard, Reviewed, Supervisor, SupervisorEvent
 from .writer import DiskWriter
 
@@ -36,18 +49,40 @@ _STALLED_DISK_PATIENCE = 600.0
 _KERNEL_PATIENCE = 5.0
 
 
+def supervise(state_dir: str, first: Assignment, copier: CopierLine | None) -> None:
+    process = None
+    assignment: Assignment | None = first
+    early: list[tuple[int, Beat | Roll]] = []
+    while assignment:
+        try:
+            process = process or Process(state_dir, first.spec, copier)
+            driver = SupervisorDriver(process, assignment)
+        except Exception as error:
+            message, files = (
+                str(error) if isinstance(error, Refusal) else f"its supervisor failed: {error!r}",
+                assignment.files,
+            )
+            processes.terminate(partial(processes.marked, files.marker), first.spec.rules.stop_grace)
+            files.save(Report(NodeState.FAILED, problem=Problem(message, getattr(error, "fix", ""))))
+            return
+        assignment, early = driver.run(early)
+
+
 class SupervisorDriver:
-    def __init__(self, files: store.AttemptFiles, spec: Spec, listener: socket.socket) -> None:
-        self._files, self._spec, self._listener = files, spec, listener
+    def __init__(self, process: Process, assignment: Assignment) -> None:
+        files, spec, _, listener = self._assignment = assignment
+        self._process, self._files, self._spec, self._listener = process, files, spec, listener
         self._epoch = time.time() - clock.now()
         self._machine = Supervisor(spec.nodes, spec.rank, spec.rules, clock.now(), self._epoch)
-        self._loop = Loop()
+        self._loop, self._links, self._links.on_message = process.loop, process.links, self._hear
+        self._clients: set[socket.socket] = set()
+        self._next: Assignment | None = None
+        self._early: list[tuple[int, Beat | Roll]] = []  # what belongs to the next attempt
         self._told: set[object] = set()  # the events that happen only once
         self._watchers: dict[socket.socket, Report | None] = {}  # with the report that each was last sent
         self._saved: object = None
         self._left = self._dumping = False
-        self._signalled = self._listen_for_signals()
-        self._links = Links(self._loop, spec, self._hear)
+        self._awaits_script = True
         self._job = (ContainedJob if spec.environment.container else JobProcesses)(
             self._loop, spec, files.marker, self._record
         )
@@ -61,6 +96,7 @@ class SupervisorDriver:
         shell = self._job.shell
         self._facts: dict[str, Any] = {  # the fields of a report that are the driver's
             "port": self._links.port,
+            "copier_port": process.copier.port if process.copier else 0,
             "folder": files.folder,
             "boot": kernel.boot_id(),
             "kernel": (),
@@ -71,20 +107,41 @@ class SupervisorDriver:
         self._published: tuple[Report, dict[str, Any], Report] | None = None
         listener.setblocking(False)
         self._loop.watch(listener.fileno(), self._accept)
+        if spec.rules.in_place:
+            process.tell_copier(CopierOrder(resume=files.where.attempt))
+        self._arm()
 
-    def run(self) -> None:
+    def run(self, early: Sequence[tuple[int, Beat | Roll]]) -> tuple[Assignment | None, list[tuple[int, Beat | Roll]]]:
+        """Takes what was heard for this attempt before it was made, and returns the same for the next, if any."""
+        for rank, message in early:
+            self._despite_errors(partial(self._hear, rank, message))
         while not self._left:
-            for work in (self._publish, self._wait, self._look_at_job, self._keep_time):
+            for work in (self._publish, self._wait, self._arm, self._look_at_job, self._keep_time):
                 self._despite_errors(work)
-        claims.release_all(survivors=bool(self._facts.get("survivors")))
+        if not self._next:
+            claims.release_all(survivors=bool(self._facts.get("survivors")))
+            self._process.tell_copier(CopierOrder(succeeded=self._machine.succeeded))
+            self._process.close_copier()
         deadline = clock.now() + _STALLED_DISK_PATIENCE
         self._publish()
-        while not self._writer.idle and clock.now() < deadline:
-            self._loop.turn(0.05)
+        while not (self._writer.idle or (self._next and self._writer.stalled)) and clock.now() < deadline:
+            self._loop.turn(0.01)
             self._publish()
-        for connection in (self._listener, *self._watchers):  # so that a slow webhook keeps nobody waiting
+        self._writer.close()
+        for connection in (self._listener, *self._clients):  # so that a slow webhook keeps nobody waiting
+            self._loop.forget(connection.fileno())
             connection.close()
-        self._notifier.wait()
+        if not self._next:
+            self._notifier.wait()
+        return self._next, self._early
+
+    def _arm(self) -> None:
+        """A restart in place waits for its checkpoint."""
+        spec, number, copier = self._spec, self._files.where.attempt, self._process.copier
+        news = copier.news if copier and spec.rules.in_place else CopierNews(attempt=number)
+        if self._awaits_script and news.attempt >= number and Happened.EMPTIED not in self._told:
+            self._awaits_script = False
+            self._job.arm(for_attempt(spec, number, news.path) if spec.rules.in_place else spec, news.refusal)
 
     def _despite_errors(self, work: Callable[[], object]) -> None:
         try:
@@ -109,14 +166,17 @@ class SupervisorDriver:
                 stall, self._facts["straggler"] = self._collectives.review()
                 self._feed(Reviewed(stall))
 
-    def _hear(self, rank: int, beat: Beat) -> None:
+    def _hear(self, rank: int, beat: Beat | Roll) -> None:
         now = clock.now()
         self._feed(Heard(rank, beat))
-        self._despite_errors(lambda: self._collectives.hear_node(rank, beat, now))
+        if beat.in_place > self._spec.rules.in_place:
+            self._early.append((rank, beat))
+        elif isinstance(beat, Beat) and beat.in_place == self._spec.rules.in_place:
+            self._despite_errors(partial(self._collectives.hear_node, rank, beat, now))
 
     def _look_at_job(self) -> None:
         job = self._job
-        if self._signalled:
+        if self._process.signalled:
             self._once(Happened.SIGNALLED)
         if Do.SAVE_STACKS in self._told and not self._dumping:
             self._once(Happened.STACKS_SAVED)
@@ -126,7 +186,9 @@ class SupervisorDriver:
                 self._once(Happened.ARMED)
             if job.exit_code is not None and self._machine.report.ended is None:
                 problem = arming.problem(job.announcement.word, job.exit_code, self._spec)
-                self._feed(Exited(job.exit_code, problem, self._notifier.last_error()))
+                self._feed(
+                    Exited(job.exit_code, problem, self._notifier.last_error(), self._notifier.essence(job.exit_code))
+                )
                 self._observer.end()
             if Do.GIVE_UP in self._told or not (left or self._dumping):
                 self._facts["survivors"] = tuple(job.pids()) if left else ()
@@ -149,7 +211,7 @@ class SupervisorDriver:
             self._facts["kernel"] = self._kernel.events()
         finally:
             self._kernel_until = 0.0
-            self._wake()
+            self._process.wake()
 
     def _once(self, event: Happened) -> None:
         if event not in self._told:
@@ -164,7 +226,7 @@ class SupervisorDriver:
         if isinstance(action, Send):
             beat = action.beat
             try:
-                beat = self._collectives.attach(action.rank, beat)
+                beat = self._collectives.attach(action.rank, beat) if isinstance(beat, Beat) else beat
             finally:
                 self._links.send(action.rank, beat)
             return
@@ -172,6 +234,12 @@ class SupervisorDriver:
         if action is Do.START:
             self._job.start()
             self._observer.begin(self._links.addresses)
+            self._process.tell_copier(CopierOrder(self._process.copier_places))
+            if self._spec.rules.in_place and self._spec.rank == 0 and self._spec.rules.notifies:
+                self._notifier.post_restart(self._files.where.attempt)
+        elif action is Do.RESTART:
+            self._next = self._process.follow(self._assignment, self._machine.next_rules, self._wall_time())
+            self._feed(Happened.RESTARTED if self._next else Happened.FORBIDDEN)
         elif action is Do.SAVE_STACKS:
             self._dumping = True
             in_background(self._dump_stacks)
@@ -189,7 +257,7 @@ class SupervisorDriver:
             self._save("stacks", Stacks(self._job.stacks()))
         finally:
             self._dumping = False
-            self._wake()
+            self._process.wake()
 
     def _wall_time(self) -> float:
         """It never runs backwards."""
@@ -209,6 +277,8 @@ class SupervisorDriver:
     def _publish(self) -> None:
         self._facts.update(dropped=bool(self._writer.dropped), torch=self._observer.torch, joined=self._observer.joined)
         self._facts["ranks"] = self._job.ranks
+        if copier := self._process.copier:
+            self._facts.update(checkpoint=copier.news.checkpoint, copier_trouble=copier.news.trouble)
         if not self._published or self._published[:2] != (self._machine.report, self._facts):
             self._published = self._machine.report, dict(self._facts), replace(self._machine.report, **self._facts)
         report = self._published[2]
@@ -216,7 +286,7 @@ class SupervisorDriver:
             if last is not report and _send(watcher, dumps(replace(report, clock=clock.now()))):
                 self._watchers[watcher] = report
         # Only what a later reader needs is saved: how to find the processes, and how it all ended.
-        stage = report if report.state in FINAL else (self._observer.begun, report.ranks)
+        stage = report if report.state in FINAL else (self._observer.begun, report.ranks, report.checkpoint)
         if stage != self._saved:
             self._saved = stage
             self._writer.later("state", lambda: self._files.save(report))
@@ -225,12 +295,13 @@ class SupervisorDriver:
         for watcher in list(self._watchers):
             _send(watcher, b"+")
         if Happened.EMPTIED in self._told:
-            self._wake()
+            self._process.wake()
 
     def _accept(self) -> None:
         client = self._listener.accept()[0]
         if store.same_user(client):
             client.setblocking(False)
+            self._clients.add(client)
             self._loop.watch(client.fileno(), lambda: self._obey(client))
         else:
             client.close()
@@ -240,6 +311,7 @@ class SupervisorDriver:
             order = from_json(Order, json.loads(client.recv(store.MAX_MESSAGE)))
         except (OSError, ValueError):
             self._loop.forget(client.fileno())
+            self._clients.discard(client)
             client.close()
             if self._watchers.pop(client, False) is not False and not self._watchers:
                 self._feed(Happened.UNWATCHED)
@@ -247,22 +319,9 @@ class SupervisorDriver:
         if order.do is Verb.WATCH:
             self._watchers[client] = None
         self._links.peers = order.peers or self._links.peers
+        if order.copier_ports:
+            self._process.copier_places = tuple(zip(self._links.addresses, order.copier_ports))
         self._feed(order)
-
-    def _listen_for_signals(self) -> list[int]:
-        received: list[int] = []
-        wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._loop.watch(wakeups, lambda: os.read(wakeups, 4096))
-        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: received.append(number))
-        return received
-
-    def _wake(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._waker, b"\0")
 
 
 _SIGNALS = {Do.PAUSE: signal.SIGSTOP, Do.RESUME: signal.SIGCONT, Do.TERM: signal.SIGTERM, Do.KILL: signal.SIGKILL}

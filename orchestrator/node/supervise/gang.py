@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import inf
 
-from ..protocol.runs import SILENT_AFTER, Beat, Cause, Rules
+from ..protocol.runs import SILENT_AFTER, Beat, Cause, Roll, Rules
 
 # Whoever is first to give a node up has waited SILENT_AFTER. By then every other has had time to say whom it misses.
 LATE_AFTER = 3.5
@@ -24,7 +24,7 @@ _LINGER = 3 * SILENT_AFTER
 @dataclass
 class Send:
     rank: int
-    beat: Beat
+    beat: Beat | Roll
 
 
 class Gang:
@@ -33,6 +33,7 @@ class Gang:
         self.interval = max(0.1, min(1.5, rules.silence_limit / 8, (rules.hang_timeout or inf) / 5))
         self.cause: Cause | None = None
         self.done: set[int] = set()
+        self.ready: set[int] = set()  # see `Beat.ready`
         self.proved = -inf
         self.heard: dict[int, float] = {}
         self._begun = self._last_output = inf
@@ -63,6 +64,10 @@ class Gang:
         self.vouch(None, (self.rank,), now)
         return self._announce(now)
 
+    def get_ready(self, now: float) -> list[Send]:
+        self.ready.add(self.rank)
+        return self._announce(now)
+
     def stop(self, cause: Cause, now: float) -> list[Send]:
         self.cause = cause
         self._told.clear()
@@ -75,6 +80,8 @@ class Gang:
 
     def hear(self, rank: int, beat: Beat, now: float) -> list[Send]:
         self.heard[rank], self._clocks[rank] = now, beat.clock
+        if beat.ready:
+            self.ready.add(rank)
         if rank in self._awaited:
             self._awaited[rank] = now
         if beat.activity > self._activity:
@@ -185,7 +192,8 @@ class Gang:
         self._activity += self._wrote
         self._wrote = False
         known = self._activity, tuple(self.done), self.cause, self.unheard(now)
-        return [Send(rank, Beat(now, self._clocks.get(rank), self._lag(rank), *known)) for rank in ranks]
+        place = self._rules.in_place, self.rank in self.ready
+        return [Send(rank, Beat(now, self._clocks.get(rank), self._lag(rank), *known, *place)) for rank in ranks]
 
     def _lag(self, rank: int) -> float | None:
         return max(0.0, self.heard[rank] - self.proved) if rank in self.heard and self.proved > -inf else None

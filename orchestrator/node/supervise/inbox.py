@@ -21,10 +21,14 @@ class Inbox:
         """`on_news` also gets the descriptors that came with it, and owns them."""
         name, self._token = f"orch/ranks/{os.urandom(8).hex()}", os.urandom(8).hex()
         self.address = f"{name} {self._token}"  # any user can see the name; only the job knows the token
-        self._on_news = on_news
+        self._loop, self._on_news = loop, on_news
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(f"\0{name}")
         loop.watch(self._socket.fileno(), self.read)
+
+    def close(self) -> None:
+        self._loop.forget(self._socket.fileno())
+        self._socket.close()
 
     def read(self) -> None:
         with suppress(BlockingIOError):

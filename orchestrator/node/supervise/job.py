@@ -24,6 +24,7 @@ _SWEEP_EVERY = 0.1
 
 class JobProcesses:
     def __init__(self, loop: Loop, spec: Spec, marker: str, on_output: Callable[[int, bytes], None]) -> None:
+        """Its shell waits for `arm`."""
         self.exit_code: int | None = None
         self.announcement = arming.Announcement()
         self._loop = loop
@@ -32,7 +33,7 @@ class JobProcesses:
         self.ranks: tuple[int, ...] = ()
         self.on_news: Callable[[RankNews], object] = lambda news: None
         self._inbox = Inbox(loop, self._hear_rank)
-        self.shell = shell.Shell(spec.environment, arming.script(spec, self._inbox.address), marker)
+        self.shell = shell.Shell(spec.environment, [shell.READ_SCRIPT], marker)
         self._secrets = secrets = [spec.environment.env[name] for name in spec.environment.secrets]
         self._pipes = {
             self.shell.stdout: (logfile.STDOUT, Masker(secrets)),
@@ -45,6 +46,10 @@ class JobProcesses:
         self._trickle = False
         for descriptor in self._pipes:
             os.set_blocking(descriptor, False)
+
+    def arm(self, spec: Spec, refusal: str = "") -> None:
+        lines = arming.refusing(refusal) if refusal else arming.script(spec, self._inbox.address)
+        self.shell.write(shell.as_script(lines))
 
     def start(self) -> None:
         self.shell.write(b"\n")
@@ -127,6 +132,8 @@ class JobProcesses:
         self.drain()
         for descriptor in list(self._pipes):
             self._close(descriptor)
+        self._inbox.close()
+        os.close(self.shell.stdin)
 
     def _term(self, pids: list[int]) -> None:
         fresh = [pid for pid in pids if pid not in self._termed]

@@ -1,4 +1,4 @@
-"""TCP links between the supervisors of one attempt. A message is a line of JSON, signed with the attempt's secret.
+"""TCP links between the supervisors of an attempt. A message is a line of JSON, signed with the attempt's secret.
 
 Whoever has not signed a message is told nothing, is dropped soon, and cannot crowd out those who have.
 """
@@ -13,8 +13,9 @@ from hmac import compare_digest as same_digest
 from json import loads
 from typing import Callable
 
+from .. import sockets
 from ..convert import dumps, from_json
-from ..protocol.runs import Beat, Spec
+from ..protocol.runs import Beat, Roll, Spec
 from .loop import Loop
 
 _MAX_LINE = 1 << 16
@@ -32,19 +33,19 @@ class Link:
 
 
 class Links:
-    def __init__(self, loop: Loop, spec: Spec, on_message: Callable[[int, Beat], None]) -> None:
+    def __init__(self, loop: Loop, spec: Spec) -> None:
         self.peers: tuple[tuple[str, int], ...] = ()
         self._by_rank: dict[int, Link] = {}
         self._loop = loop
         self._rank = spec.rank
         self._key = bytes.fromhex(spec.key)
-        self._on_message = on_message
+        self.on_message: Callable[[int, Beat | Roll], object] = lambda rank, message: None
         self._links: list[Link] = []
         self._serial = 0
         self._serials: dict[int, int] = {}
         self.port = 0
         if spec.nodes[1:]:
-            self._listener = _listen(spec.address)
+            self._listener = sockets.listen(spec.address)
             self.port = self._listener.getsockname()[1]
             loop.watch(self._listener.fileno(), self._accept)
 
@@ -52,7 +53,7 @@ class Links:
     def addresses(self) -> list[str]:
         return [address for address, _ in self.peers]
 
-    def send(self, rank: int, beat: Beat) -> None:
+    def send(self, rank: int, beat: Beat | Roll) -> None:
         """Only a lower rank dials. A link that is not up yet keeps the latest beat."""
         self._serial += 1
         body = dumps([self._rank, self._serial, beat])
@@ -66,7 +67,7 @@ class Links:
     def _dial(self, rank: int) -> Link | None:
         address, port = self.peers[rank]
         try:
-            link = self._by_rank[rank] = self._add(socket.socket(_family(address)), rank)
+            link = self._by_rank[rank] = self._add(socket.socket(sockets.family(address)), rank)
         except OSError:
             return None
 
@@ -125,7 +126,7 @@ class Links:
             self._serials[rank] = serial
             link.rank, link.heard = rank, time.monotonic()
             self._by_rank[rank] = link
-            self._on_message(rank, from_json(Beat, message))
+            self.on_message(rank, from_json(Roll, message) if "standing" in message else from_json(Beat, message))
         return True
 
     def _write(self, link: Link, line: bytes) -> None:
@@ -143,18 +144,3 @@ class Links:
                 del self._by_rank[link.rank]
             self._loop.forget(link.connection.fileno())
             link.connection.close()
-
-
-def _family(address: str) -> int:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def _listen(address: str) -> socket.socket:
-    listener = socket.socket(_family(address))
-    try:
-        listener.bind((address.encode(), 0))
-    except OSError:
-        listener.bind(("", 0))  # behind NAT, the address that peers use is none of the node's own
-    listener.listen(128)
-    listener.setblocking(False)
-    return listener

@@ -7,13 +7,15 @@ import re
 import threading
 
 from .. import webhook
-from ..protocol.runs import Reason, Report, Spec
+from ..protocol.runs import Reason, Report, Sequel, Spec
 from ..runtime import login
 from ..threads import in_background
 
 _TAIL = 1 << 15
 _ERROR = re.compile(r"\b\w*(?:Error|Exception)\b: ?\S|what\(\):|\bFATAL\b|\b[Ee]rror: ")
 _LAUNCHERS_OWN = re.compile(r"ChildFailedError|SignalException|^\s")
+_MAY_PASS = re.compile(r"(?i)connect|time.?d? ?out|network|socket|nccl|gloo")
+_BY_SIGNAL = 128
 _ENDINGS = {
     Reason.FAILED: "failed on {node}",
     Reason.LOST: "failed: {node} was lost",
@@ -31,7 +33,7 @@ class NodeNotifier:
         self._posts: list[threading.Thread] = []
 
     def hear_output(self, data: bytes) -> None:
-        if self._spec.webhook:
+        if self._spec.webhook or self._spec.rules.restarts:
             self._tail = (self._tail + data)[-_TAIL:]
 
     def last_error(self) -> str:
@@ -39,6 +41,16 @@ class NodeNotifier:
         errors = [line for line in lines if _ERROR.search(line) and not _LAUNCHERS_OWN.search(line)]
         deaths = [line for line in lines if "failed (exitcode: " in line]
         return re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f]", "", (errors or deaths or lines or [""])[-1]).strip()
+
+    def essence(self, code: int) -> str:
+        """The last error without what differs from node to node. Empty for one that may pass, or is only a stop."""
+        line = self.last_error()
+        if found := _ERROR.search(line):
+            return "" if _MAY_PASS.search(line) else line[found.start() :]
+        return f"{code} {line}" if code < _BY_SIGNAL else ""
+
+    def post_restart(self, attempt: int) -> None:
+        self._post(f"has started attempt {attempt}, with no controller", "restart", "running")
 
     def post_stall(self, report: Report) -> None:
         if stall := report.stall:
@@ -51,7 +63,9 @@ class NodeNotifier:
             return
         words = _ENDINGS.get(cause.kind, "was stopped").format(node=cause.node)
         words += f": {cause.detail}" if cause.detail else ""
-        self._post(words, *(("end", "stopped") if cause.on_purpose else ("failure", "failed")))
+        words += f"\nNot restarting: {report.gave_up}" if report.gave_up else ""
+        state = "restarting" if report.sequel is Sequel.BEGUN else "failed"
+        self._post(words, *(("end", "stopped") if cause.on_purpose else ("failure", state)))
 
     def wait(self) -> None:
         for thread in self._posts:

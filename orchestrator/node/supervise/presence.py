@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ..convert import dumps, from_json
 from ..protocol import Refusal
-from ..protocol.runs import FINAL, Cause, NodeState, Order, Reason, Report, Verb, Where
+from ..protocol.runs import FINAL, Cause, NodeState, Order, Reason, Report, Sequel, Verb, Where
 from ..runtime import processes
 from ..threads import within
 from . import kernel, logfile, store
@@ -98,6 +98,7 @@ def report(files: AttemptFiles, orders: Sequence[Order] = ()) -> Report:
 
 def without_supervisor(files: AttemptFiles) -> Report:
     saved, exists = within(DISK_PATIENCE, lambda: (files.saved(), os.path.isdir(files.folder)))
+    saved = replace(saved, sequel=Sequel.NONE) if saved.sequel is Sequel.POSSIBLE else saved
     if saved.state in FINAL:
         return saved
     boot = kernel.boot_id()

@@ -5,6 +5,8 @@
 
 While a restart could follow, the job runs on a lease, which only proof that every unfinished node lives renews. It is
 dead by the lease's end plus `stop_grace`, which is what a controller waits out.
+
+Where no controller takes up a failure, a `RollCall` decides on the next attempt, in which rank 0 says "go".
 """
 
 from __future__ import annotations
@@ -27,10 +29,13 @@ from ..protocol.runs import (
     Problem,
     Reason,
     Report,
+    Roll,
     Rules,
+    Sequel,
     Verb,
 )
 from .gang import LATE_AFTER, Gang, Send
+from .rollcall import RollCall, following
 
 ARMED_FOR = 60.0  # after the controller's last word
 ARMED_UNWATCHED_FOR = 20.0
@@ -53,6 +58,8 @@ class Happened(Enum):
     STACKS_SAVED = auto()
     EMPTIED = auto()  # no process is left
     FLUSHED = auto()  # and then the output is on disk, as far as the disk allows
+    RESTARTED = auto()  # the answers to `Do.RESTART`
+    FORBIDDEN = auto()
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Exited:
     code: int
     problem: Problem | None = None
     last_error: str = ""
+    essence: str = ""  # of that error, to compare it with other nodes'; empty where another try may well succeed
 
 
 @dataclass
@@ -72,7 +80,7 @@ class Reviewed:
 @dataclass
 class Heard:
     rank: int
-    beat: Beat
+    beat: Beat | Roll
 
 
 class Do(Enum):
@@ -86,6 +94,7 @@ class Do(Enum):
     PUBLISH = auto()
     POST_STALL = auto()
     POST_END = auto()
+    RESTART = auto()  # take the next attempt's place on this node, unless a stop mark forbids it
     LEAVE = auto()
 
 
@@ -96,15 +105,19 @@ SupervisorAction = Union[Do, Send]
 class Supervisor:
     def __init__(self, nodes: tuple[str, ...], rank: int, rules: Rules, now: float, epoch: float) -> None:
         """`epoch` is the wall time at which `now` was 0."""
-        self.report = Report(NodeState.ARMING, leased=rules.leased)
-        self.due = now + ARMED_FOR
+        sequel = Sequel.POSSIBLE if rules.restarts else Sequel.NONE
+        self.report = Report(NodeState.ARMING, leased=rules.leased, sequel=sequel)
+        self.due = now if rules.in_place else now + ARMED_FOR
         self._nodes, self._name, self._rules, self._epoch = nodes, nodes[rank], rules, epoch
         self._gang = Gang(rank, len(nodes), rules)
+        self._roll = RollCall(rank, nodes, rules, self._gang.interval)
+        self._made, self._essence, self._is_restarting = now, "", False
         self._outcome: NodeState | None = None
         self._planned: dict[Do, float] = {}  # what is to be done to the job, and when
         self._done: set[Do] = set()
         self._expiry = now + ARMED_FOR
-        self._next_beat = self._ask_until = self._time_up = inf
+        self._next_beat = now if rules.in_place else inf
+        self._ask_until = self._time_up = inf
         self._dismissed = False
         self._next_pause = inf
         self._stood_still = (0.0, -inf)  # for how long, and until when
@@ -127,6 +140,8 @@ class Supervisor:
         elif event is not Happened.TIME:
             self._note(event, now)
         self._keep_time(now)
+        if self._rules.restarts or self._rules.copies:
+            self._call_roll(now)
         if self.report is not before:
             self._actions.append(Do.PUBLISH)
         if self._owes_end or self._owes_stall:
@@ -138,11 +153,43 @@ class Supervisor:
 
     @property
     def keeps_gpus(self) -> bool:
-        """For the next attempt, while a controller is there to make one."""
-        return self._rules.keeps_gpus and not (self.report.cause and self.report.cause.on_purpose)
+        """And its other claims, for the next attempt."""
+        return self._rules.lingers and not (self.report.cause and self.report.cause.on_purpose)
+
+    @property
+    def succeeded(self) -> bool:
+        """On every node."""
+        return self._roll.succeeded
+
+    @property
+    def next_rules(self) -> Rules:
+        started, ended = self.report.started, self.report.ended
+        return following(self._rules, ended - started if started and ended else 0.0, self._roll.error)
+
+    def _call_roll(self, now: float) -> None:
+        roll = self._roll
+        if self.report.sequel is Sequel.BEGUN:
+            return
+        if len(self._gang.done) == len(self._nodes):
+            roll.close(succeeded=True)
+        if self._dismissed or Do.GIVE_UP in self._actions:
+            roll.close()
+        self._actions += roll.review(self._gang.done, now)
+        self.due = min(self.due, roll.due)
+        if roll.is_agreed:
+            self._restart()
+        elif not roll.is_open and self.report.sequel is Sequel.POSSIBLE:
+            self._set(sequel=Sequel.NONE, gave_up=roll.gave_up)
+
+    def _restart(self) -> None:
+        if self._roll.is_open and self.report.state in FINAL and not self._is_restarting:
+            self._is_restarting = True
+            self._actions.append(Do.RESTART)
 
     def _is_needless(self, now: float) -> bool:
-        if self.keeps_gpus and self.report.cause and now < self._expiry:
+        if self._roll.is_open:
+            return False
+        if self._rules.keeps_gpus and self.keeps_gpus and self.report.cause and now < self._expiry:
             self.due = min(self.due, self._expiry)
             return False
         return self._gang.may_leave(now)
@@ -153,7 +200,9 @@ class Supervisor:
         if self._owes_stall and not attended:
             self._owes_stall = False
             self._actions.append(Do.POST_STALL)
-        if not (self._owes_end and self.report.state in FINAL and (self._dismissed or self._gang.may_leave(now))):
+        if not self._owes_end or self.report.state not in FINAL or self._roll.is_open:
+            return
+        if not (self._dismissed or self._gang.may_leave(now)):
             return
         ended = cause.kind is not Reason.RESTART if cause else len(self._gang.done) == len(self._nodes)
         lowest = self._gang.rank == 0 or not (self._dismissed or self._gang.lower_rank_knows)
@@ -184,12 +233,20 @@ class Supervisor:
             self._gang.output(now)
         elif event is Happened.ARMED and self.report.state is NodeState.ARMING:
             self._set(state=NodeState.ARMED)
+            self._actions += self._gang.get_ready(now) if self._rules.in_place and self._gang.rank else []
         elif event is Happened.SIGNALLED:
             self._dismissed = True
             if not self._outcome:
                 self._stop(Cause(Reason.SIGNAL, self._name), now)
         elif event is Happened.UNWATCHED:
             self._expiry = min(self._expiry, now + ARMED_UNWATCHED_FOR)
+            self._roll.release()
+        elif event is Happened.RESTARTED:
+            self._roll.leave_for_next()
+            self._set(sequel=Sequel.BEGUN)
+            self._dismissed, self._attended_until = True, -inf
+        elif event is Happened.FORBIDDEN:
+            self._roll.close(f"{self._name} has a stop mark, or cannot write to its state_dir")
         elif event is Happened.STACKS_SAVED:
             self._end_job(now, now)
         elif event is Happened.EMPTIED:
@@ -197,11 +254,21 @@ class Supervisor:
             self._done.update(Do)
         elif event is Happened.FLUSHED:
             self._set(state=self._outcome, finished_ranks=tuple(sorted(self._gang.done)))
+            self._roll.end(self.report.started is not None, self._essence, now)
 
     def _hear(self, event: Heard, now: float) -> None:
-        if event.beat.cause:
-            self._stop(event.beat.cause, now)
-        self._actions += self._gang.hear(event.rank, event.beat, now)
+        rank, beat = event.rank, event.beat
+        if beat.in_place > self._rules.in_place:  # rank 0 has decided
+            self._restart()
+        if beat.in_place != self._rules.in_place:
+            return
+        self._roll.hear(rank, beat if isinstance(beat, Roll) else None, now)
+        if isinstance(beat, Roll):
+            self._gang.vouch(None, tuple(range(len(self._nodes) * self._roll.succeeded)), now)
+            return
+        if beat.cause:
+            self._stop(beat.cause, now)
+        self._actions += self._gang.hear(rank, beat, now)
 
     def _obey(self, order: Order, now: float) -> None:
         self._gang.vouch(order.proof, order.done, now)
@@ -221,6 +288,16 @@ class Supervisor:
                 self._plan(Do.KILL, now)
         elif order.do is Verb.LEAVE:
             self._dismissed = True
+        if order.takes_over or (order.cause and order.cause.on_purpose):
+            self._roll.close()
+        elif order.do in (Verb.WAIT, Verb.STOP):
+            self._roll.hold(now)
+
+    def _go_in_place(self, now: float) -> None:
+        gang = self._gang
+        if 0 in gang.ready if gang.rank else len(gang.ready) == len(self._nodes) - 1:
+            self._go(Order(Verb.GO), now)
+            gang.ready |= {0} if self.report.state is NodeState.RUNNING else set()
 
     def _go(self, order: Order, now: float) -> None:
         """A "go" that comes too late for the lease is dropped; a controller that still wants it sends another."""
@@ -234,6 +311,7 @@ class Supervisor:
 
     def _on_exit(self, event: Exited, now: float) -> None:
         self._set(ended=self._epoch + now, exit_code=event.code)
+        self._essence = event.essence
         if self._outcome:
             return
         if event.code == 0 and Do.START in self._done:
@@ -243,6 +321,7 @@ class Supervisor:
             self._actions += self._gang.finish(now)
         else:
             self._set(problem=event.problem)
+            self._essence = "" if event.problem else event.essence
             detail = f"exit code {event.code}" + (f": {event.last_error}" if event.last_error else "")
             self._stop(Cause(Reason.FAILED, self._name, detail if self._rules.notifies else ""), now)
             self._outcome = NodeState.FAILED
@@ -253,6 +332,9 @@ class Supervisor:
         missed = self._silent(now, LATE_AFTER if cause.kind is Reason.LOST else SILENT_AFTER)
         self._actions += self._gang.stop(cause, now)
         self._set(cause=cause)
+        self._roll.fail(now)
+        if cause.on_purpose or cause.kind is Reason.SIGNAL:
+            self._roll.close()
         if self._outcome:
             return
         self._outcome = NodeState.STOPPED
@@ -300,8 +382,11 @@ class Supervisor:
 
     def _keep_time(self, now: float) -> None:
         deadline = inf
+        if self._rules.in_place and self.report.state is NodeState.ARMED:
+            self._go_in_place(now)
         if self.report.state in UNSTARTED:
-            deadline = self._expiry
+            in_place = max(self._made, self._gang.proved) + self._rules.patience
+            deadline = in_place if self._rules.in_place else self._expiry
             if now >= deadline:
                 self._stop(Cause(Reason.EXPIRED, self._name), now)
         elif self._rules.leased and not self._outcome:

@@ -29,6 +29,7 @@ class DiskWriter:
         self._busy_since: float | None = None
         self._unmarked = 0
         self._trouble = ""
+        self._closed = False
         in_background(self._work)
 
     @property
@@ -72,6 +73,10 @@ class DiskWriter:
             self._wake()
             self._chores[name] = chore
 
+    def close(self) -> None:
+        self._closed = True
+        self._wakeups.put(None)
+
     def _wake(self) -> None:
         if self._wakeups.empty():
             self._wakeups.put(None)
@@ -83,7 +88,7 @@ class DiskWriter:
         self._trouble = trouble
 
     def _work(self) -> None:
-        while True:
+        while not self._closed:
             self._wakeups.get()
             with self._lock:
                 chunks, chores, gap, marked = self._chunks, self._chores, self.unmarked_gap(), self._unmarked

@@ -1,0 +1,96 @@
+"""`orch copy`: a file or folder to every node."""
+
+import os
+import re
+from functools import cache, partial
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.cli import options
+from orchestrator.cli.views import console
+from orchestrator.errors import InputError, NodeError, NotReady
+from orchestrator.hardware.survey import addresses
+from orchestrator.hosts import fold
+from orchestrator.inventory import workdir
+from orchestrator.inventory.load import load
+from orchestrator.inventory.model import Node
+from orchestrator.inventory.select import select
+from orchestrator.remote.connector import Connector
+from orchestrator.remote.fleet import Fleet
+from orchestrator.text import count, printable, size, suggestion
+from orchestrator.transfer.copy import copy, source_of
+from orchestrator.transfer.delivery import Written
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A path on this machine, or NODE:PATH.")],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A path on the nodes; starts at the home.")],
+    inventory: options.InventoryOption = None,
+    node: options.Nodes = None,
+    as_json: options.Json = False,
+    accept_new: options.AcceptNew = False,
+    ask_pass: options.AskPass = False,
+) -> None:
+    """Copy a file or folder to every node. The nodes pass it on, so many take as long as one.
+
+    As in rsync, a last slash on SOURCE means what is inside. What a node has already is not sent again, and an
+    interrupted copy continues.
+
+    \b
+    Examples:
+      orch copy data/ datasets/mine
+      orch copy gpu01:models/qwen models/
+      orch copy weights.pt /scratch/ -l gpu03,gpu04
+    """
+    if not source or not destination:
+        raise InputError(f"{'DEST' if source else 'SOURCE'} is empty", "Name a path; `.` is the home of a node.")
+    nodes = workdir.filled(load(inventory)).nodes
+    if _split(destination, nodes, strict=False)[0]:
+        raise InputError("DEST names a node, and it is a path on every chosen node", "Choose nodes with --limit.")
+    chosen, (origin, path) = select(nodes, ",".join(node) if node else None), _split(source, nodes, strict=True)
+    listed = None if origin else source_of(path, None)
+    with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:
+        reached = connector.try_connect([each for each in nodes if each in chosen or each is origin])
+        fleet = Fleet(reached.results[each.name] for each in chosen if each.name in reached.results)
+        if not fleet or (origin and origin.name in reached.errors):
+            words = "the source cannot be reached" if fleet else "no node can be reached"
+            raise NotReady(words, problems=reached.errors.values())
+        listed = listed or source_of(path, reached.results[origin.name] if origin else None)
+        network = cache(partial(addresses, Fleet(reached.results.values()), console.reporter))
+        outcomes = copy(fleet, listed, destination, network, console.reporter)
+    errors = reached.errors | outcomes.errors
+    if as_json:
+        rows = [_to_json(each.name, outcomes.results.get(each.name), errors.get(each.name)) for each in chosen]
+        console.show_json({"nodes": rows})
+    else:
+        alike = console.grouped((name, _in_words(written)) for name, written in outcomes.results.items())
+        console.show(console.table([[printable(fold(names)), words] for words, names in alike.items()]))
+    if errors:
+        what = f"the copy to {count(len(errors), 'node')} failed" + "; no node has all of it" * (not outcomes.results)
+        console.show_error(NotReady(what, problems=errors.values()))
+        raise typer.Exit(1)
+
+
+def _split(path: str, nodes: tuple[Node, ...], strict: bool) -> tuple[Node | None, str]:
+    for node in nodes:
+        if path.startswith(f"{node.name}:"):
+            return node, path[len(node.name) + 1 :] or "."
+    if strict and (named := re.match(r"([^/:]+):", path)) and not os.path.lexists(path):
+        advice = suggestion(named[1], (node.name for node in nodes))
+        raise InputError(f'there is no node "{named[1]}" in the inventory', advice or "`orch inventory` lists them.")
+    return None, path
+
+
+def _in_words(written: Written) -> str:
+    return f"{count(len(written.paths), 'file')} copied ({size(written.nbytes)})" if written.paths else "up to date"
+
+
+def _to_json(name: str, written: Written | None, error: NodeError | None) -> dict[str, Any]:
+    return {
+        "name": name,
+        "state": "error" if error else "copied" if written else "skipped",
+        "copied": len(written.paths) if written else 0,
+        "bytes": written.nbytes if written else 0,
+        "error": error and error.message,
+    }

@@ -1,0 +1,28 @@
+"""Where a folder that a container sees is on the node."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from ..protocol.checkpoints import OnNode
+from ..rpc.helper import Call
+from ..runtime import containers, engines
+from ..runtime.mounts import Mount, is_below, named_in
+
+
+def on_node(call: Call, request: OnNode) -> str | None:
+    container, path = request.container, os.path.normpath(request.path)
+    if container.name:
+        asked = "container", "inspect", "--format={{json .Mounts}}", container.name
+        works, answer = engines.working_engine(container).ask(*asked)
+        mounts = [Mount(each["Source"], each["Destination"]) for each in (json.loads(answer) if works else None) or ()]
+    else:
+        mounts = named_in([*(f"--volume={os.path.expanduser(each)}" for each in container.volumes), *container.args])
+        workdir = containers.workdir(container, request.workdir) or "/"
+        mounts += [] if any(is_below(workdir, each.target) for each in mounts) else [Mount(workdir, workdir)]
+    for mount in sorted(mounts, key=lambda each: -len(each.target)):
+        if is_below(path, mount.target):
+            is_open = mount.source.startswith("/") and os.access(mount.source, os.R_OK | os.X_OK)
+            return os.path.normpath(f"{mount.source}/{path[len(mount.target) :]}") if is_open else ""
+    return "" if container.name or any(arg.startswith("--volumes-from") for arg in container.args) else None

@@ -1,0 +1,106 @@
+"""A node's part in one delivery: it receives what it lacks, and offers that and the rest to its peers."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import zlib
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any, Iterator
+
+from .. import sockets
+from ..convert import from_json
+from ..protocol import Refusal
+from ..protocol.transfers import Ending, OpenTransfer, Progress, Receive, Wants
+from ..rpc.helper import Call
+from . import batches, sync, trees
+from .inflow import Inflow
+from .writer import Damaged
+
+_REPORT_EVERY = 0.25
+
+
+@dataclass
+class _Transfer:
+    request: OpenTransfer
+    root: str
+    inflow: Inflow | None
+    latest: Call | None = None  # only it may write
+    turn: threading.Lock = field(default_factory=threading.Lock)
+
+    def give(self, asked: Any) -> batches.Batches:
+        return batches.pack(self._blocks(path, start) for path, start in from_json(Wants, asked))
+
+    def _blocks(self, path: str, start: int) -> Iterator[batches.Block]:
+        if self.inflow and path in self.inflow.files:
+            return self.inflow.blocks(path, start)
+        if path not in self.request.offered:
+            raise Refusal(f"{path} is no part of this copy")
+        return batches.blocks(os.path.join(self.root, self.request.offered[path] or path), start)
+
+
+_open: dict[str, _Transfer] = {}
+
+
+def open_(call: Call, request: OpenTransfer) -> None:
+    root, port = trees.absolute(*request.folder), 0
+    with ExitStack() as held:
+        inflow = held.enter_context(Inflow(root, request.lacking, request.digests)) if request.lacking else None
+        for entry in request.adjust:
+            sync.adjust(os.path.join(root, entry.path), entry)
+        transfer = _open[request.token] = _Transfer(request, root, inflow)
+        held.callback(_open.pop, request.token)
+        if request.credentials:
+            with suppress(ImportError, OSError):  # a Python without `ssl` gets its files from the controller
+                from .. import peers
+
+                listener = held.enter_context(sockets.listen(request.address))
+                held.enter_context(closing(peers.Server(listener, request.credentials, transfer.give)))
+                port = listener.getsockname()[1]
+        call.emit(port)
+        call.cancelled.wait()
+
+
+def receive(call: Call, request: Receive) -> Ending:
+    """A later one takes over at once, even from one that still waits for a dead peer."""
+    transfer = _open[request.token]
+    inflow = transfer.inflow
+    assert inflow
+    with transfer.turn:
+        transfer.latest, wants = call, inflow.wants()
+    broken: tuple[type[Exception], ...] = ()
+    if request.address and transfer.request.credentials:
+        from .. import peers
+
+        broken = (peers.Broken, ValueError, zlib.error)
+        arriving = peers.ask((request.address, request.port), transfer.request.credentials, wants)
+    else:
+        arriving = _fed(call, Progress(inflow.received, wants))
+    reported = 0.0
+    try:
+        with closing(arriving):
+            for pieces, blob in arriving:
+                with transfer.turn:
+                    if transfer.latest is not call:
+                        return Ending.BROKEN
+                    inflow.take(wants, pieces, blob)
+                if not request.address or time.monotonic() - reported > _REPORT_EVERY:
+                    reported = time.monotonic()
+                    call.emit(Progress(inflow.received))
+    except Damaged:
+        return Ending.DAMAGED
+    except broken:
+        return Ending.BROKEN
+    except Refusal:
+        if not request.address:
+            raise
+        return Ending.BROKEN  # the peer's copy of a file keeps changing, or has gone
+    return Ending.BROKEN if inflow.wants() else Ending.WHOLE
+
+
+def _fed(call: Call, first: Progress) -> batches.Batches:
+    call.emit(first)
+    while (batch := call.receive())[0]:
+        yield batch

@@ -1,0 +1,198 @@
+"""Puts files that arrive in batches on disk."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import os
+import stat
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Callable, Sequence
+
+from ..protocol import Refusal
+from ..protocol.files import Entry, Piece
+from . import drafts
+from .batches import BATCH_BYTES, unpack
+from .trees import FOLDER, split
+
+
+class Damaged(Refusal):
+    """A file did not match its digest, and was dropped."""
+
+
+@dataclass
+class Draft:
+    entry: Entry
+    name: str  # beside the file's place
+    descriptor: int
+    size: int = 0
+    hash: hashlib._Hash = field(default_factory=hashlib.sha256)
+
+
+def give_up(path: str) -> None:
+    """No later file may arrive: the last one of a checkpoint says that it is whole."""
+    raise Refusal(f"{path} keeps changing at its source, or can no longer be read", "Try again once nothing writes it.")
+
+
+class Writer:
+    """Writes entries under `root`; a file appears whole or not at all. Unless told to, it follows no link."""
+
+    def __init__(self, root: str, on_missing: Callable[[str], None], follow: bool = False) -> None:
+        """`on_missing` hears the path of each file that the sender could not read whole."""
+        self._root, self._on_missing = root, on_missing
+        self._marker = drafts.CopyMarker(root, os.urandom(8).hex())
+        self._flags = os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW)
+        self._open: tuple[list[str], int] | None = None
+        self.draft: Draft | None = None
+        self._starts: dict[Entry, int] = {}  # for each file that may be continued, how much of it is here
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        draft = self.draft
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        is_kept = bool(draft and draft.name != self._marker.draft and not is_full)
+        self._discard(is_kept)
+        self._leave()
+        self._marker.close(is_kept)
+
+    def held(self, entry: Entry) -> int:
+        """How many bytes of the file are here. A large one that was asked about so is kept if the copy breaks off."""
+        if self.draft and self.draft.entry == entry:
+            return self.draft.size
+        if entry.size >= drafts.KEPT_FROM and entry not in self._starts:
+            self._starts[entry] = 0
+            with suppress(OSError):
+                self._starts[entry] = os.stat(self.beside(entry, drafts.part_name(entry))).st_size
+        return self._starts.get(entry, 0)
+
+    def beside(self, entry: Entry, name: str) -> str:
+        return os.path.join(self._root, os.path.dirname(entry.path), name)
+
+    def make(self, entry: Entry) -> None:
+        """A folder or a link."""
+        self._naming(entry, self._make_folder if entry.kind == FOLDER else self._make_link)
+
+    def write(self, files: Sequence[Entry], pieces: Sequence[Piece], blob: bytes) -> int:
+        """Returns how many bytes of files the batch held."""
+        data, offset = memoryview(unpack(blob)), 0
+        for piece in pieces:
+            self.add(files[piece.file], piece, data[offset:])
+            offset += piece.length or 0
+        return offset
+
+    def add(self, entry: Entry, piece: Piece, data: memoryview) -> None:
+        """`data` starts with the piece's bytes."""
+        if piece.length is not None:
+            self._naming(entry, self._append, data[: piece.length], piece.is_last, piece.digest)
+            return
+        self._naming(entry, self._begin)
+        self._discard()
+        if piece.is_last:
+            self._on_missing(entry.path)
+
+    def _naming(self, entry: Entry, action: Callable[..., object], *arguments: object) -> None:
+        try:
+            action(entry, *arguments)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.path.join(self._root, entry.path)) from None
+
+    def _parent(self, entry: Entry) -> tuple[int, str]:
+        *folders, name = split(entry.path)
+        if not self._open or self._open[0] != folders:
+            self._discard()
+            self._leave()
+            descriptor = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+            for part in folders:
+                outer = descriptor
+                try:
+                    descriptor = os.open(part, self._flags, dir_fd=outer)
+                finally:
+                    os.close(outer)
+            self._open = folders, descriptor
+            self._marker.note("/".join(folders))
+        return self._open[1], name
+
+    def _leave(self) -> None:
+        if self._open:
+            os.close(self._open[1])
+            self._open = None
+
+    def _make_folder(self, entry: Entry) -> None:
+        parent, name = self._parent(entry)
+        try:
+            os.mkdir(name, 0o700, dir_fd=parent)
+        except FileExistsError:
+            return
+        folder = os.open(name, self._flags | os.O_NOFOLLOW, dir_fd=parent)
+        try:
+            _if_possible(os.fchmod, folder, entry.mode & 0o777 | 0o700 | os.fstat(folder).st_mode & stat.S_ISGID)
+        finally:
+            os.close(folder)
+
+    def _make_link(self, entry: Entry) -> None:
+        parent, name = self._parent(entry)
+        draft = self._marker.draft
+        os.symlink(entry.link, draft, dir_fd=parent)
+        try:
+            os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+        except OSError:
+            os.unlink(draft, dir_fd=parent)
+            raise
+
+    def _begin(self, entry: Entry) -> Draft:
+        parent, _ = self._parent(entry)
+        if not self.draft or self.draft.entry != entry:
+            self._discard()
+            name, flags = self._marker.draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self.draft = self._continue(entry, parent) or Draft(entry, name, os.open(name, flags, 0o600, dir_fd=parent))
+        return self.draft
+
+    def _continue(self, entry: Entry, parent: int) -> Draft | None:
+        if entry not in self._starts:
+            return None
+        start, self._starts[entry], name = self._starts[entry], 0, drafts.part_name(entry)
+        draft = Draft(entry, name, os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=parent), start)
+        try:
+            fcntl.flock(draft.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:  # another copy has it, or there are no locks
+            os.close(draft.descriptor)
+            return None
+        os.ftruncate(draft.descriptor, start)
+        while block := os.read(draft.descriptor, BATCH_BYTES):
+            draft.hash.update(block)
+        return draft
+
+    def _append(self, entry: Entry, data: memoryview, is_last: bool, digest: str) -> None:
+        draft = self._begin(entry)
+        parent, name = self._parent(entry)
+        draft.hash.update(data)
+        draft.size += len(data)
+        while data:
+            data = data[os.write(draft.descriptor, data) :]
+        if digest and digest != draft.hash.hexdigest():
+            self._discard()
+            raise Damaged(f"{entry.path} arrived damaged, or changed while it was sent")
+        if is_last:
+            _if_possible(os.fchmod, draft.descriptor, entry.mode & 0o777)
+            _if_possible(os.utime, draft.descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
+            os.close(os.dup(draft.descriptor))  # NFS reports a full disk only at a close
+            os.rename(draft.name, name, src_dir_fd=parent, dst_dir_fd=parent)
+            self._discard(keep=True)
+
+    def _discard(self, keep: bool = False) -> None:
+        if self.draft and self._open:
+            draft, self.draft = self.draft, None
+            if not keep:
+                _if_possible(os.unlink, draft.name, dir_fd=self._open[1])
+            _if_possible(os.close, draft.descriptor)
+
+
+def _if_possible(action: Callable[..., object], *arguments: object, **options: object) -> None:
+    try:
+        action(*arguments, **options)
+    except OSError:
+        pass  # some file systems keep no modes or times

@@ -1,0 +1,120 @@
+"""A job's checkpoints. `Start` and `Seal` are also stored, beside them."""
+
+from dataclasses import dataclass, field
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+from . import Question
+from .commands import Container
+from .transfers import Credentials
+
+
+class Stamp(NamedTuple):
+    size: int
+    mtime: int  # whole seconds, which every file system keeps
+    mode: int
+
+
+Files = Dict[str, Stamp]  # by path, from the folder that holds the checkpoints
+
+
+@dataclass(frozen=True)
+class Series:
+    """Where one node has a job's checkpoints, and how a whole one is known."""
+
+    folder: str  # on the node itself
+    seen_as: str  # by the job, which may be in a container
+    pattern: str
+    done: str = ""
+    layout: str = ""  # that of a template's framework
+    world_size: int = 0
+    container: Optional[Container] = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a disk knows of the last attempt that used it."""
+
+    time: float  # names the attempt
+    rank: int  # the one that answers for this disk; others may share it
+    disks: Tuple[int, ...]  # all such ranks
+    done: str = ""
+    stale: Dict[str, Files] = field(default_factory=dict)  # what it found, and passed over
+
+
+@dataclass(frozen=True)
+class Seal:
+    """What belongs to a checkpoint that was once seen whole."""
+
+    name: str
+    parts: Dict[int, Files]  # by the rank whose disk they were written to
+    writers: int  # how many disks have a part, and how many have the `done` file; 0 for another run's
+    markers: int
+    is_final: bool = False  # it has been resumed from, so every disk has every part
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one disk has, by the checkpoint's name."""
+
+    own: Dict[str, Files] = field(default_factory=dict)
+    start: Optional[Start] = None  # without `stale`
+    seals: Dict[str, Seal] = field(default_factory=dict)
+    copies: Dict[str, Dict[int, Files]] = field(default_factory=dict)
+    safe: List[str] = field(default_factory=list)  # those that were wholly copied
+    promised: Dict[str, List[str]] = field(default_factory=dict)  # the shards that index files name
+    planned_steps: Dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """One file that a node lacks, and where another has it."""
+
+    path: str
+    stamp: Stamp
+    holder: int
+    place: str  # from the holder's folder
+
+
+@dataclass(frozen=True)
+class Copying:
+    """All that a node's copier needs."""
+
+    series: Series
+    start: Start
+    credentials: Credentials
+
+
+@dataclass(frozen=True)
+class Look(Question[Holding]):
+    op = "checkpoints.disk.answer_look"
+    series: Series
+
+
+@dataclass(frozen=True)
+class ClaimDisk(Question[bool]):
+    """Makes the folder. The reply is whether this node is the first of those that share it."""
+
+    op = "checkpoints.disk.answer_claim"
+    series: Series
+    time: float
+
+
+@dataclass(frozen=True)
+class Begin(Question[None]):
+    """An attempt is about to start from `seal`, or from nothing."""
+
+    op = "checkpoints.disk.answer_begin"
+    series: Series
+    start: Start
+    seal: Optional[Seal]
+
+
+@dataclass(frozen=True)
+class OnNode(Question[Optional[str]]):
+    """Where a path in the container is on the node; empty where the login cannot reach it, and None where it goes with
+    the container."""
+
+    op = "checkpoints.places.on_node"
+    container: Container
+    workdir: Optional[str]
+    path: str

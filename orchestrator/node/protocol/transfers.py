@@ -1,0 +1,55 @@
+"""Getting files onto a node, from the controller or from another node."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Dict, List, Optional, Tuple
+
+from . import Request
+from .files import Entry, Folder
+
+Wants = List[Tuple[str, int]]  # the paths of files, each with the number of bytes that need not be sent
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """As PEM. Both ends of a link between nodes hold the same, and trust nothing else."""
+
+    certificate: str
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Progress:
+    received: int  # bytes, of files that are whole or on their way
+    wants: Optional[Wants] = None  # to begin a feed
+
+
+class Ending(str, Enum):
+    WHOLE = "whole"
+    DAMAGED = "damaged"  # worth another try, which starts that file over
+    BROKEN = "broken"  # the supplier cannot be reached, or has stopped sending
+
+
+@dataclass(frozen=True)
+class OpenTransfer(Request[None, int]):
+    """Makes the folders and links, emits the port at which peers get the files, and holds until it is cancelled."""
+
+    op = "files.transfers.open_"
+    token: str
+    folder: Folder
+    lacking: List[Entry]
+    adjust: List[Entry]
+    digests: Dict[str, str]  # by path, where they are known beforehand
+    offered: Dict[str, str]  # the path and the place of each file that a peer may read, besides those that arrive
+    address: str = ""
+    credentials: Optional[Credentials] = None  # without them, and where it cannot listen, the port is 0
+
+
+@dataclass(frozen=True)
+class Receive(Request[Ending, Progress]):
+    """From a peer or, with no address, from the controller, which then sends batches and at last an empty one."""
+
+    op = "files.transfers.receive"
+    token: str
+    address: str = ""
+    port: int = 0
