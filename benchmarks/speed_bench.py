@@ -31,10 +31,34 @@ class Sizes:
     big_log: int
     small_log: int
     idle: int
+    receivers: int
+    big_file: int
 
 
-FULL = Sizes(hosts=64, few=20, many=200, writers=8, lines=2_000_000, big_log=2000 * MB, small_log=2 * MB, idle=30)
-QUICK = Sizes(hosts=3, few=2, many=6, writers=3, lines=30_000, big_log=20 * MB, small_log=MB // 10, idle=2)
+FULL = Sizes(
+    hosts=64,
+    few=20,
+    many=500,
+    writers=8,
+    lines=2_000_000,
+    big_log=2000 * MB,
+    small_log=2 * MB,
+    idle=30,
+    receivers=16,
+    big_file=200 * MB,
+)
+QUICK = Sizes(
+    hosts=3,
+    few=2,
+    many=6,
+    writers=3,
+    lines=30_000,
+    big_log=20 * MB,
+    small_log=MB // 10,
+    idle=2,
+    receivers=3,
+    big_file=4 * MB,
+)
 
 
 @dataclass
@@ -161,11 +185,11 @@ class Bench(contextlib.ExitStack):
     def tools(self, peers=PEERS):
         return ["orch", *(peer for peer in peers if peer not in self._without)]
 
-    def rounds(self, names, take, factor=1):
+    def rounds(self, names, take, factor=1, most=None):
         """`take(name)` for each name in turn, round after round. The first round fills caches and is dropped."""
         names = list(names)
         taken = {name: [] for name in names}
-        for number in range(self.repeat * factor + 1):
+        for number in range(min(self.repeat * factor, most or self.repeat * factor) + 1):
             shift = number % len(names)
             for name in names[shift:] + names[:shift]:
                 taken[name].append(take(name))

@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.support import CHECKOUT, VENV_SETUP, wait_for
 
 from .speed_bench import MB, Figure, Goal, command_line, measure, write_training_log
+from .speed_recovery import copy, restart
 
 CLOCK = ["date", "+started=%s.%N"]
 DELAY_MS = 50
@@ -218,5 +219,5 @@ def steady(bench):
         yield Figure(f"{who}, CPU per node", "% of a core", {"orch": slopes})
 
 
-_GOALS = (launch, spread, output, first_step, supervisor, startup, tail, scale, memory)
+_GOALS = (launch, spread, output, first_step, supervisor, startup, copy, restart, tail, scale, memory)
 ROWS = {row.__name__.replace("_", "-"): row for row in (*_GOALS, round_trips, per_node, steady)}
