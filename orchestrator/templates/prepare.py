@@ -42,8 +42,10 @@ def prepare(
     lineage: Lineage | None = None,
 ) -> dict[str, Launch]:
     """Each node's launch, by name in rank order. A dry run changes nothing on the nodes."""
-    planned = fleet.only(node.name for node in plan.nodes)
     launches = {node.name: Launch(job.command or "") for node in plan.nodes}
+    if not job.template and not job.checkpoints:
+        return launches
+    planned = fleet.only(launches)
     if job.template:
         from orchestrator.templates.templated import Preparation
 

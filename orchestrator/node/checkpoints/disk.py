@@ -10,18 +10,14 @@ import stat
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
-from ..protocol.checkpoints import Begin, ClaimDisk, Files, Holding, Look, Seal, Series, Stamp, Start
+from ..protocol.checkpoints import Files, Holding, Seal, Series, Stamp, Start
 from ..supervise import store
 from . import names
 from .names import BOOKS
 
-if TYPE_CHECKING:
-    from ..rpc.helper import Call
-
 NEWEST = 12  # so many are looked at, besides the sealed ones
-_OURS, _CLAIM = ".orch-sync-", "claim-"
+_OURS, CLAIM = ".orch-sync-", "claim-"
 
 
 def look(series: Series, newest: int = NEWEST) -> Holding:
@@ -104,7 +100,7 @@ def begin(series: Series, start: Start, seal: Seal | None) -> None:
     books, found = os.path.join(series.folder, BOOKS), names.oldest_first(series.pattern, store.names(series.folder))
     stale = {name: _files(series.folder, name) for name in found if is_later(name) and (seal or not series.layout)}
     for name in store.names(books):
-        if name.startswith(_CLAIM) or (names.fits(series.pattern, name) and name != "start.json" and is_later(name)):
+        if name.startswith(CLAIM) or (names.fits(series.pattern, name) and name != "start.json" and is_later(name)):
             shutil.rmtree(os.path.join(books, name), ignore_errors=True)
     if seal:
         save(series, seal)
@@ -147,20 +143,3 @@ def drop_copies(series: Series) -> None:
                     os.unlink(os.path.join(folder, each))
                 elif each.isdigit():
                     shutil.rmtree(os.path.join(folder, each))
-
-
-def answer_look(call: Call, request: Look) -> Holding:
-    reclaim(request.series, [""])
-    return look(request.series)
-
-
-def answer_claim(call: Call, request: ClaimDisk) -> bool:
-    os.makedirs(books := os.path.join(request.series.folder, BOOKS), exist_ok=True)
-    with suppress(FileExistsError):
-        os.mkdir(os.path.join(books, f"{_CLAIM}{request.time}"))
-        return True
-    return False
-
-
-def answer_begin(call: Call, request: Begin) -> None:
-    begin(request.series, request.start, request.seal)

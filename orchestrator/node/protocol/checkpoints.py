@@ -86,7 +86,7 @@ class Copying:
 
 @dataclass(frozen=True)
 class Look(Question[Holding]):
-    op = "checkpoints.disk.answer_look"
+    op = "checkpoints.answers.look"
     series: Series
 
 
@@ -94,7 +94,7 @@ class Look(Question[Holding]):
 class ClaimDisk(Question[bool]):
     """Makes the folder. The reply is whether this node is the first of those that share it."""
 
-    op = "checkpoints.disk.answer_claim"
+    op = "checkpoints.answers.claim"
     series: Series
     time: float
 
@@ -103,7 +103,7 @@ class ClaimDisk(Question[bool]):
 class Begin(Question[None]):
     """An attempt is about to start from `seal`, or from nothing."""
 
-    op = "checkpoints.disk.answer_begin"
+    op = "checkpoints.answers.begin"
     series: Series
     start: Start
     seal: Optional[Seal]
@@ -114,7 +114,7 @@ class OnNode(Question[Optional[str]]):
     """Where a path in the container is on the node; empty where the login cannot reach it, and None where it goes with
     the container."""
 
-    op = "checkpoints.places.on_node"
+    op = "checkpoints.answers.on_node"
     container: Container
     workdir: Optional[str]
     path: str

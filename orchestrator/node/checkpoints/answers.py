@@ -1,14 +1,17 @@
-"""Where a folder that a container sees is on the node."""
+"""What the helper tells the controller of checkpoints, and does for it."""
 
 from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 
-from ..protocol.checkpoints import OnNode
+from ..protocol.checkpoints import Begin, ClaimDisk, Holding, Look, OnNode
 from ..rpc.helper import Call
 from ..runtime import containers, engines
 from ..runtime.mounts import Mount, is_below, named_in
+from . import disk
+from .names import BOOKS
 
 
 def on_node(call: Call, request: OnNode) -> str | None:
@@ -26,3 +29,20 @@ def on_node(call: Call, request: OnNode) -> str | None:
             is_open = mount.source.startswith("/") and os.access(mount.source, os.R_OK | os.X_OK)
             return os.path.normpath(f"{mount.source}/{path[len(mount.target) :]}") if is_open else ""
     return "" if container.name or any(arg.startswith("--volumes-from") for arg in container.args) else None
+
+
+def look(call: Call, request: Look) -> Holding:
+    disk.reclaim(request.series, [""])
+    return disk.look(request.series)
+
+
+def claim(call: Call, request: ClaimDisk) -> bool:
+    os.makedirs(books := os.path.join(request.series.folder, BOOKS), exist_ok=True)
+    with suppress(FileExistsError):
+        os.mkdir(os.path.join(books, f"{disk.CLAIM}{request.time}"))
+        return True
+    return False
+
+
+def begin(call: Call, request: Begin) -> None:
+    disk.begin(request.series, request.start, request.seal)
