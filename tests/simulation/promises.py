@@ -39,6 +39,8 @@ class Promises:
             raise Broken("P2", f"{last.sequel} is made in place while {last} lives")
         if last.sequel.number > last.controller.since + last.controller.cluster.scenario.restarts:
             raise Broken("restarts", f"{last.sequel} is one too many")
+        if self.faults <= {"crash", "stall"}:
+            raise Broken("restarts", f"{last.sequel} is made in place, though its controller was about to plan it")
         if not last.cause:
             raise Broken("P8", f"{last.sequel} follows a success")
 

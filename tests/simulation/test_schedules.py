@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.node.supervise import marks, turns
 from orchestrator.node.supervise.gang import Gang
+from orchestrator.node.supervise.rollcall import RollCall
 from orchestrator.node.supervise.supervisor import Supervisor
 from orchestrator.run import fencing
 from orchestrator.run.control import Control
@@ -71,6 +72,9 @@ BUGS = {
         "collective_timeout or inf",
         "collective_timeout and 1 or inf",
     ),
+    "the nodes restart while one is stopping": ("P2", RollCall, "_decide", "roll.standing in _ENDED", "True"),
+    "a controller that hangs up is gone": ("restarts", RollCall, "release", "if self._failed", "if False"),
+    "the controller overlooks a restart in place": ("P2", fencing, "is_overtaken", "known.number > number", "False"),
     "a claim must cover another to clash": ("once", turns, "holders", "set(held) & set", "set(held) >= set"),
     "the last goes first": ("order", turns, "ahead", "< (arrival, run)", "> (arrival, run)"),
     "every ticket holds up every other": ("served", turns, "ahead", "< (arrival, run)", "!= (arrival, run)"),

@@ -51,7 +51,8 @@ class RollCall:
         self._held_until = now + _HELD_FOR
 
     def release(self) -> None:
-        self._held_until = -inf
+        """A controller that has taken up a failure also hangs up, to connect afresh."""
+        self._held_until = self._held_until if self._failed else -inf
 
     def fail(self, now: float) -> None:
         self._failed, self._held_until = True, min(self._held_until, now + _TO_TAKE_UP)
