@@ -12,6 +12,7 @@ from .speed_recovery import copy, restart
 
 CLOCK = ["date", "+started=%s.%N"]
 DELAY_MS = 50
+TUNED = "pdsh-curve25519"
 
 
 def start_times(usage, hosts):
@@ -27,8 +28,14 @@ def pick(taken, value):
 def launch(bench):
     """A whole `orch up -- true`."""
     cluster = bench.cluster(bench.sizes.hosts)
-    taken = bench.rounds(bench.tools(), lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).seconds)
-    yield Figure(f"`orch up -- true`, {len(cluster)} hosts", "s", taken, Goal(0.7, "pdsh"), Goal(1.5, "paramiko"))
+    taken = bench.rounds(bench.tools(), lambda tool: measure(cluster, command_line(tool, cluster, ["true"])), factor=2)
+    work = f"`orch up -- true`, {len(cluster)} hosts"
+    yield Figure(
+        f"{work}: the controller's CPU", "s", pick(taken, lambda usage: usage.cpu), Goal(0.8, TUNED), Goal(0.5, TUNED)
+    )
+    yield Figure(
+        f"{work}: time, with every host's work on the same cores", "s", pick(taken, lambda usage: usage.seconds)
+    )
 
 
 def spread(bench):
@@ -59,7 +66,7 @@ def output(bench):
 
     taken = bench.rounds(bench.tools(["pdsh", "pdsh-curve25519", "paramiko"]), take)
     assert measure(cluster, ["orch", "logs"]).lines == lines, "orch did not store every line"
-    yield Figure(f"{lines:,} lines from {len(cluster)} hosts", "s", taken, Goal(0.6, "pdsh"), Goal(0.35, "pdsh"))
+    yield Figure(f"{lines:,} lines from {len(cluster)} hosts", "s", taken, Goal(0.45, "pdsh"), Goal(0.35, "pdsh"))
 
 
 def first_step(bench):

@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from orchestrator import __version__
 from orchestrator.errors import InputError, OrchError
+from orchestrator.remote import one_core
 
 # A command's module, `orchestrator.cli.commands.<name>`, is imported only when used, and has a function `command`.
 PANELS = {
@@ -159,6 +160,7 @@ def orch(
 def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a command's time
     sys.setswitchinterval(0.05)  # every thread that waits for the GIL wakes this often, and there are hundreds
+    one_core.is_allowed = True
     atexit.register(gc.freeze)  # and there is nothing worth collecting on the way out
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]  # optional for Paramiko, and a third of its import
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from orchestrator.failures import signatures
-
 _START = b"Traceback (most recent call last):"
 _PREFIX = re.compile(rb"(?:\[default\d+\]:)?(?:\[rank\d+\]: ?)?")
 _LONGEST_LINE, _MOST_LINES = 1 << 12, 1000
@@ -46,6 +44,8 @@ class Folding:
         return b"".join(held) + line
 
     def _is_after_effect(self, exception: str) -> bool:
+        from orchestrator.failures import signatures  # slow to load
+
         signature = signatures.match(exception)
         if _TERMINATED.search(exception) or (signature and signature.role == "victim"):
             self._is_victim = True

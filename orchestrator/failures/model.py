@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from orchestrator.node.frozen import frozen
+
 
 @dataclass
 class NodeEvidence:
@@ -25,7 +27,7 @@ class NodeEvidence:
     nproc: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     node: str
     rank: int | None

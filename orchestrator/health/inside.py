@@ -6,13 +6,14 @@ import json
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from orchestrator.health.basics import HARMFUL
 from orchestrator.inventory.model import Job
 from orchestrator.node import shipping
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.commands import Environment
 from orchestrator.node.runtime import prompt
 from orchestrator.node.secrets import SECRET_NAME, Masker
@@ -54,7 +55,7 @@ say python "$python"
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class JobEnvironment:
     trouble: str = ""  # why nothing else is known
     said: dict[str, str] = field(default_factory=dict)

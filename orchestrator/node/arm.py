@@ -10,6 +10,7 @@ import os
 import socket
 from dataclasses import replace
 
+from . import ranges, sockets
 from .protocol import Refusal
 from .protocol.runs import RESTART, SUPERSEDED, Arm, Report, Sequel, Spec, Where
 from .rpc.helper import Call
@@ -22,7 +23,9 @@ from .threads import within
 
 
 def arm(call: Call, request: Arm) -> Report:
-    spec, manifest = request.spec, request.manifest
+    nodes = ranges.unpack(request.nodes)
+    spec, manifest = replace(request.spec, nodes=nodes), replace(request.manifest, nodes=nodes)
+    request = replace(request, spec=spec, manifest=manifest)
     where = Where(manifest.run, spec.nodes[spec.rank], manifest.attempt)
     files = AttemptFiles(call.state_dir, where)
     if is_forbidden(call, where, manifest.generation):
@@ -64,6 +67,7 @@ def _fork_supervisor(call: Call, files: AttemptFiles, request: Arm, listener: so
         return
     try:
         os.setsid()
+        sockets.allow_descriptors(2 * len(request.spec.nodes) + 256)  # rank 0 has a link to every node
         _let_go_of_session({listener.fileno(), *(claim.fileno() for claim in claims.held.values())})
         claims.outlive_supervisor(listener, processes_left)
         copier = process.CopierLine(request.spec, listener, _copy_checkpoints) if request.spec.copying else None

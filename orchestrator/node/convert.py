@@ -10,7 +10,7 @@ import dataclasses
 import json
 import types
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Callable, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
@@ -21,12 +21,24 @@ def _fields(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if dataclasses.is_dataclass(value):
-        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        fields = value.__dataclass_fields__
+        if (kept := getattr(value, "sparse_but", None)) is not None:  # defaults are left out, but for these fields'
+            usual = _defaults(type(value))  # type: ignore[arg-type]
+            return {name: found for name, found in vars(value).items() if found != usual[name] or name in kept}
+        return {name: getattr(value, name) for name in fields}
     raise TypeError(f"{type(value).__name__} is not JSON")
 
 
+@lru_cache(maxsize=None)
+def _defaults(kind: Any) -> dict[str, Any]:
+    return dict(vars(kind()))
+
+
+_ENCODER = json.JSONEncoder(default=_fields, separators=(",", ":"), check_circular=False)
+
+
 def dumps(value: Any) -> bytes:
-    return json.dumps(value, default=_fields, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def to_json(value: Any) -> Any:
@@ -52,7 +64,9 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if kind is Any:
         return lambda data: data
     if origin in _UNIONS:
-        return lambda data: None if data is None and type(None) in get_args(kind) else _first_fit(parts, data)
+        is_optional = type(None) in get_args(kind)
+        read = parts[0] if is_optional and len(parts) == 2 else partial(_first_fit, parts)
+        return lambda data: None if data is None and is_optional else read(data)
     if origin is dict:  # JSON makes every key text
         key = get_args(kind)[0]
         return lambda data: {key(name): parts[1](value) for name, value in _expect(data, dict).items()}
@@ -67,7 +81,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda data: kind(*_row(parts, _expect(data, list, tuple)))
     if issubclass(kind, Enum):
         return kind  # type: ignore[no-any-return]
-    return lambda data: _expect(data, *((float, int) if kind is float else (kind,)))
+    return lambda data: data if type(data) is kind else _expect(data, kind, *[int] * (kind is float))
 
 
 def _first_fit(readers: list[Callable[[Any], Any]], data: Any) -> Any:
@@ -83,7 +97,7 @@ def _first_fit(readers: list[Callable[[Any], Any]], data: Any) -> Any:
 def _row(readers: list[Callable[[Any], Any]], items: list[Any]) -> tuple[Any, ...]:
     if len(items) != len(readers):
         raise ValueError(f"expected {len(readers)} items, found {len(items)}")
-    return tuple(read(item) for read, item in zip(readers, items))
+    return tuple([read(item) for read, item in zip(readers, items)])
 
 
 @lru_cache(maxsize=None)
@@ -93,11 +107,11 @@ def _field_readers(kind: Any) -> dict[str, Callable[[Any], Any]]:
 
 
 def _instance(kind: Any, data: dict[str, Any]) -> Any:
-    values = {}
-    for name, read in _field_readers(kind).items():
-        if name in data:
+    values, readers = {}, _field_readers(kind)
+    for name, value in data.items():
+        if name in readers:
             try:
-                values[name] = read(data[name])
+                values[name] = readers[name](value)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
     try:

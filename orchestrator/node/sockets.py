@@ -1,18 +1,30 @@
 from __future__ import annotations
 
+import resource
 import socket
+from contextlib import suppress
 
 
 def family(address: str) -> int:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def listen(address: str) -> socket.socket:
+def listen(address: str, liked_port: int = 0) -> socket.socket:
+    """Behind NAT, the address that peers use is none of the node's own, and it listens on all."""
     listener = socket.socket(family(address))
-    try:
-        listener.bind((address.encode(), 0))
-    except OSError:
-        listener.bind(("", 0))  # behind NAT, the address that peers use is none of the node's own
+    for place in ((address.encode(), liked_port), (address.encode(), 0)):
+        with suppress(OSError):
+            listener.bind(place)
+            break
+    else:
+        listener.bind(("", 0))
     listener.listen(128)
     listener.setblocking(False)
     return listener
+
+
+def allow_descriptors(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

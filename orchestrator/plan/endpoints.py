@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface, ip_network
 
 from orchestrator.errors import NodeError
+from orchestrator.node.frozen import frozen
 from orchestrator.plan.facts import Facts, Nic
 from orchestrator.plan.settings import INVENTORY, Member, PlannedVariable, selects
 
@@ -20,7 +21,7 @@ _PRIVATE = [
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class End:
     """A NIC, and the one address of it that a library binds."""
 
@@ -50,11 +51,17 @@ class End:
         return any(cidr.partition("/")[0] == address for cidr in self.nic.addresses)
 
 
-@dataclass(frozen=True)
+@frozen
 class EndpointOptions:
     ends: tuple[End, ...]  # the job's network is one of these
     pinned_by: str = ""  # what narrowed them, in words
     also: tuple[str, ...] = ()  # addresses that a library binds whichever is chosen
+
+
+@cache
+def _interface(cidr: str) -> IPv4Interface | IPv6Interface:
+    """Nodes have many addresses in common, such as the loopback's and Docker's."""
+    return ip_interface(cidr)
 
 
 def end_of(nic: Nic, facts: Facts, version: int | None = None) -> End | None:
@@ -66,7 +73,7 @@ def end_of(nic: Nic, facts: Facts, version: int | None = None) -> End | None:
     rates = [port.rate_gbps for port in facts.hcas if port.rate_gbps and nic.name in port.nics]
     speed = nic.speed_mbps or (round(rates[0] * 1000) if rates else None)
     ssh = any(cidr.partition("/")[0] == facts.host.ssh_address for cidr in nic.addresses)
-    return End(nic, ip_interface(first), speed, ssh)
+    return End(nic, _interface(first), speed, ssh)
 
 
 def own_setting(member: Member, name: str) -> PlannedVariable | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from ipaddress import ip_network
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.hosts import fold
+from orchestrator.node.frozen import frozen
 from orchestrator.plan.endpoints import End, EndpointOptions
 from orchestrator.plan.model import Unconnected
 from orchestrator.plan.settings import Member
@@ -19,7 +20,7 @@ _UNKNOWN_MBPS = 1000  # as cloud NICs often tell no speed
 Ends = dict[str, End]
 
 
-@dataclass(frozen=True)
+@frozen
 class Candidate:
     label: str
     ends: Ends

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import combinations
 from typing import NamedTuple
 
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.verbs import PortSettings
 from orchestrator.plan import gids
 from orchestrator.plan.facts import HcaPort
@@ -15,7 +16,7 @@ from orchestrator.plan.proof import EVERY_PAIR_UP_TO
 from orchestrator.plan.settings import Member
 
 
-@dataclass(frozen=True)
+@frozen
 class RailEnd:
     """A node's port, as its library will use it."""
 

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import cached_property
 
 from orchestrator.inventory.model import Job, Node
+from orchestrator.node.frozen import frozen
 from orchestrator.plan.facts import Facts
 
 TWINNED = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "NPROC_PER_NODE")  # torchrun reads PET_<name>
+_KEYED = (*TWINNED, "NCCL_IB_GID_INDEX")  # these have other names too
 INVENTORY, TEMPLATE, LOGIN, CONF = range(4)
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedVariable:
     value: str
     reason: str
     level: int = INVENTORY  # the lowest wins
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     """A node, with everything that bears on its plan."""
 
@@ -39,7 +41,12 @@ class Member:
         return (host.boot_id or self.name, host.net_namespace, *(nic.addresses for nic in self.facts.nics))
 
     def setting(self, name: str) -> PlannedVariable | None:
-        return next(self.settings(name), None)
+        return next(self.settings(name), None) if name in self._names or name in _KEYED else None
+
+    @cached_property
+    def _names(self) -> set[str]:
+        """Of all variables that any source sets. Most that the plan asks about are not among them."""
+        return {*self.node.env, *self.template_env, *self.facts.job.env}.union(*self.facts.job.conf.values())
 
     def value(self, name: str) -> str:
         setting = self.setting(name)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from ipaddress import ip_interface
 
 from orchestrator.errors import NodeError, NotReady
+from orchestrator.node.frozen import frozen
 from orchestrator.plan import endpoints, networks, proof
 from orchestrator.plan.endpoints import End, EndpointOptions
 from orchestrator.plan.facts import Nic
@@ -18,7 +19,7 @@ from orchestrator.plan.settings import Member, PlannedVariable
 from orchestrator.text import count
 
 
-@dataclass(frozen=True)
+@frozen
 class NetworkChoice:
     label: str
     ends: dict[str, End]

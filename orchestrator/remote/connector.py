@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pwd
-import resource
 import shutil
 import threading
 from collections.abc import Iterable
@@ -17,7 +16,8 @@ from weakref import WeakSet
 from orchestrator.errors import Unreachable
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
-from orchestrator.remote import bootstrap
+from orchestrator.node.sockets import allow_descriptors
+from orchestrator.remote import bootstrap, one_core
 from orchestrator.remote.access import Access as Access
 from orchestrator.remote.access import Answers, Failure, LockedKey, NeedsSsh, locked
 from orchestrator.remote.attempt import LOGIN_SECONDS, LOOK_SECONDS, ConnectionTry
@@ -64,7 +64,8 @@ class Connector:
     def try_connect(self, nodes: Iterable[Node], timeout: float | None = None) -> Outcomes[Session]:
         """Asks the user, in this thread, about host keys and passphrases, and tries those nodes again."""
         by_name = {node.name: node for node in nodes}
-        _allow_descriptors(len(by_name) * _DESCRIPTORS_A_NODE + 256)
+        allow_descriptors(len(by_name) * _DESCRIPTORS_A_NODE + 256)
+        one_core.hold(sum(node.connection == "ssh" for node in by_name.values()))
         merged: Outcomes[Session] = Outcomes()
         names = list(by_name)
         while names:
@@ -206,10 +207,3 @@ def _local_pipe(command: str) -> ProcessPipe:
         if os.path.basename(user.pw_shell) not in ("", "false", "nologin"):
             env["SHELL"] = user.pw_shell
     return ProcessPipe(["/bin/sh", "-c", command], env, home if os.path.isdir(home) else "/", stop_on_close=True)
-
-
-def _allow_descriptors(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

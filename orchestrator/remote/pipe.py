@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from orchestrator.remote import one_core
+
 
 class Pipe(Protocol):
     def send(self, data: bytes) -> None:
@@ -69,6 +71,7 @@ class ProcessPipe(SocketPipe):
         *,
         stop_on_close: bool = False,
     ) -> None:
+        one_core.release()
         self.stop_on_close = stop_on_close
         self._closing = threading.Lock()
         self._words = ""

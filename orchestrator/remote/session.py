@@ -32,6 +32,7 @@ class PendingCall(Generic[Reply]):
     def __init__(self, session: Session, number: int, on_event: OnEvent | None, reply_type: Any) -> None:
         self._reply_type: type[Reply] = reply_type
         self.on_event = on_event
+        self.on_done: Callable[[], object] = lambda: None  # it must not wait
         self.sent = time.time()
         self._session = session
         self._number = number
@@ -72,6 +73,7 @@ class PendingCall(Generic[Reply]):
         if not self._done.is_set():
             self._result, self._error = result, error
             self._done.set()
+            self.on_done()
 
 
 class Session:

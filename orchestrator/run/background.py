@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from orchestrator.errors import OrchError
 from orchestrator.events import Reporter
 from orchestrator.node.convert import dumps, from_json
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import Rules
+from orchestrator.remote import one_core
 from orchestrator.remote.access import Access
 from orchestrator.remote.connector import Connector
 from orchestrator.run import nodes
@@ -29,7 +31,7 @@ from orchestrator.run.status import timestamp
 _TICKETS_WITHIN = 45.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Handover:
     since: int
     number: int
@@ -50,6 +52,7 @@ def hand_over(
     run, machine, access = controller.run, controller.machine, controller.connector.access
     attempts = controller.since, machine.number, machine.last_attempt, controller.generation, machine.rules
     handover = Handover(*attempts, options, waiting, access.accept_new, access.password, typed)
+    one_core.release()
     try:
         if run.store.unsaved:
             raise run.store.error or OSError("its records are damaged")

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import inf
 
+from orchestrator.node import ranges
 from orchestrator.node.protocol.runs import (
     DOWN,
     FINAL,
@@ -34,6 +35,7 @@ from orchestrator.text import duration
 
 _QUICK_ROUND, _SLOWEST_ROUND, _SLOWEST_ROUND_IF_POSTING = 1.0, 10.0, 3.0
 _AWAY_AFTER = 5.0
+_SLOW_START = 2.5
 _LEAD_A_NODE = 0.004  # "go" names a moment this much ahead for each node, so that the last has heard it by then
 _OTHER_PROBLEMS_WAIT = 2.0  # so that every node that cannot arm is named in one go
 _RECONNECT_WHILE_ARMING = 15.0
@@ -154,7 +156,7 @@ class Control:
         self.leaving = False
         self.posts = rules.notifies and not looks_on  # the notifications; if not, the supervisors do
         self.went: float | None = None
-        self._vouched = self._last_round = -inf
+        self._vouched = self._last_round = self._last_full_round = -inf
         self._next_round = self._deadline = self._refused_since = inf
         self._sweeping: set[str] = set()
         self._blocked: Problem | None = None
@@ -168,6 +170,10 @@ class Control:
         match event:
             case Reported(node, report, asked):
                 urgent = self.view.hear(node, report, asked, now) or self.phase is Phase.ARMING
+                if (
+                    report.silent and self._last_round + _QUICK_ROUND < self._next_round
+                ):  # so that a dead node is missed
+                    self._next_round, urgent = self._last_round + _QUICK_ROUND, True
             case Signal.TIME:
                 self._review(now)
                 urgent = False
@@ -204,7 +210,7 @@ class Control:
         return not self.looks_on and states.has_sequel(self.view.reports)
 
     def _dismissal(self, node: str) -> Tell:
-        return Tell(node, (Order(Verb.LEAVE, done=self._finished(), posts=self.posts),))
+        return Tell(node, (Order(Verb.LEAVE, done=self._finished() if self.rules.copies else (), posts=self.posts),))
 
     def _finished(self) -> tuple[int, ...]:
         return tuple([rank for rank, report in enumerate(self.view.reports.values()) if report.finished])
@@ -217,6 +223,7 @@ class Control:
         self._cause = self._blocked = None
         self.pauses = max(self.pauses, event.rules.pauses)
         self._next_round, self._deadline, self._refused_since = now + _QUICK_ROUND, inf, inf
+        self._last_full_round = now if event.addresses else -inf
 
     def _review(self, now: float) -> None:
         """One phase may lead straight to the next."""
@@ -392,12 +399,24 @@ class Control:
         return min((self.view.alive.get(name, -inf) for name in unfinished), default=now)
 
     def _round(self, now: float) -> None:
-        """Finished nodes are asked too: their answers show that it is not this machine that is cut off."""
+        """Finished nodes are asked too: their answers show that it is not this machine that is cut off.
+
+        While all is well, every node is asked only now and then, and in between only those that wait for "go".
+        """
         view, alive = self.view, self._all_alive(now)
         done, is_judged = self._finished(), self.phase in (Phase.FENCING, Phase.BACKING_OFF)
         takes_over = is_judged and self._spares >= len(view.reports)  # its next attempt may need none of these nodes
         go = self._go(now) if self.went is not None and not self._cause else None
+        slowest = min(self.rules.silence_limit / 6, _SLOWEST_ROUND_IF_POSTING if self.posts else _SLOWEST_ROUND)
+        is_troubled = self._cause or view.absent or any(each.silent or each.paused for each in view.reports.values())
+        is_held_up = go and now - (self.went or now) > _SLOW_START
+        all_armed = all(report.state is NodeState.ARMED for report in view.reports.values())
+        steady = not is_troubled and all(report.started for report in view.reports.values())
+        is_full = is_troubled or is_held_up or all_armed or now >= self._last_full_round + slowest
+        self._last_full_round = now if is_full else self._last_full_round
         for name, report in view.reports.items():
+            if not is_full and not (go and report.state is NodeState.ARMED):
+                continue
             orders: list[Order] = []
             if self._cause:
                 stop = Order(Verb.STOP, self._cause, force=self._stops > 1, takes_over=takes_over)
@@ -413,19 +432,17 @@ class Control:
             if report.silent and view.last_output > self._last_round:
                 orders.append(Order(Verb.OUTPUT))
             self._actions.append(Tell(name, () if self.looks_on else tuple(orders)))
-        steady = not self._cause and all(report.started and not report.paused for report in view.reports.values())
         self._last_round = now
-        slowest = _SLOWEST_ROUND_IF_POSTING if self.posts else _SLOWEST_ROUND
-        self._next_round = now + (min(self.rules.silence_limit / 6, slowest) if steady else _QUICK_ROUND)
+        self._next_round = self._last_full_round + slowest if steady else now + _QUICK_ROUND
 
     def _go(self, now: float) -> Order | None:
         reports = self.view.reports.values()
         if not self._launch.addresses or not any(report.state is NodeState.ARMED for report in reports):
             return None
-        peers = tuple(zip(self._launch.addresses, (report.port for report in reports), strict=True))
-        lead = _LEAD_A_NODE * len(peers)
-        copiers = tuple(report.copier_port for report in reports) if self.rules.copies else ()
-        return Order(Verb.GO, peers=peers, at=self._launch.epoch + now + lead, lead=lead, copier_ports=copiers)
+        lead, ports = _LEAD_A_NODE * len(reports), ranges.pack(report.port for report in reports)
+        go = Order(Verb.GO, addresses=ranges.pack(self._launch.addresses), ports=ports, lead=lead)
+        copiers = ranges.pack(report.copier_port for report in reports)
+        return replace(go, at=self._launch.epoch + now + lead, copier_ports=copiers)
 
 
 def _problem(report: Report) -> Problem | None:

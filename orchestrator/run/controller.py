@@ -216,10 +216,10 @@ class Controller:
         if machine.number != self.attempt.number or not self._notices:
             return
         with suppress(OrchError, OSError):
-            reports = {name: replace(report, clock=None) for name, report in machine.view.reports.items()}
-            if reports != self._saved:
-                self._saved = reports
-                self.attempt.save_states(reports)
+            reports = machine.view.reports
+            if (machine.view, machine.view.changes) != self._saved:
+                self._saved = machine.view, machine.view.changes
+                self.attempt.save_states({name: replace(report, clock=None) for name, report in reports.items()})
         with suppress(OrchError, OSError):
             if machine.phase is Phase.ARMING:
                 pending = [name for name, report in reports.items() if report.state is not NodeState.ARMED]

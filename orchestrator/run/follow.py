@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import Any
 
 from orchestrator.events import Reporter
-from orchestrator.failures.live import Watcher
 from orchestrator.node.protocol.runs import NodeState
 from orchestrator.plan.model import Plan
 from orchestrator.run import states
@@ -28,10 +28,12 @@ _GATHER = 0.01  # output of one moment on several nodes is then shown in order
 
 def with_warnings(run: Run, blocks: Iterable[Block], reporter: Reporter) -> Iterator[Block]:
     """Pass the blocks on, and warn of what they show: NaN loss, sockets in place of RDMA, a world of one."""
-    watchers: dict[int, Watcher] = {}
+    watchers: dict[int, Any] = {}
     for block in blocks:
         yield block
         if block.attempt not in watchers:
+            from orchestrator.failures.live import Watcher  # slow to load
+
             attempt = Attempt(run, block.attempt)
             planned = {node.name for node in (attempt.plan() or Plan(())).nodes if node.rdma or node.rdma_plugin}
             watchers[block.attempt] = Watcher(planned, len(attempt.names))

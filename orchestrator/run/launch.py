@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from orchestrator.hardware.survey import report_warnings, survey
 from orchestrator.health.preflight import preflight
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
+from orchestrator.node import ranges
+from orchestrator.node.convert import to_json
 from orchestrator.node.protocol.runs import Arm, ClaimGpus, Manifest, NodeState, Report, Rules, Spec
 from orchestrator.node.supervise.rollcall import following
 from orchestrator.plan.model import Plan
@@ -34,6 +37,7 @@ from orchestrator.templates import prepare
 from orchestrator.text import count
 
 _EARLIER_RUNS = 20
+_EPHEMERAL_PORTS = (32768, 60999)  # Linux's default
 
 
 def launch(controller: Controller, options: LaunchOptions) -> None:
@@ -196,24 +200,24 @@ def _requests_to_arm(
     claims: dict[str, ClaimGpus],
     generation: int,
 ) -> dict[str, Arm]:
-    run, job, names, key = attempt.run, attempt.run.cluster.job, tuple(attempt.names), os.urandom(32).hex()
-    arms, webhook = {}, notify.url(job)
+    run, job, names, key = attempt.run, attempt.run.cluster.job, ranges.pack(attempt.names), os.urandom(32).hex()
+    arms, webhook, told_job, port = {}, notify.url(job), to_json(job), random.randrange(*_EPHEMERAL_PORTS)
     for node in plan.nodes:
         launch = launches[node.name]
         identity = {"ORCH_RUN_ID": run.id, "ORCH_NODE": node.name, "ORCH_ATTEMPT": str(attempt.number)}
         environment = job_environment(run.node(node.name), job, {**node.env, **launch.env, **identity})
         environment = replace(environment, secrets=(*environment.secrets, *launch.secrets))
         needed = what_must_exist(launch.command)
-        spec = Spec(names, node.rank, rules, key, node.address, plan.master_port, launch.command, environment, *needed)
+        spec = Spec((), node.rank, rules, key, node.address, plan.master_port, launch.command, environment, *needed)
         devices = tuple(filter(None, (node.nic, *node.hcas)))
         spec = replace(spec, sifts_log=node.sifts_log, devices=devices, title=run.title, webhook=webhook)
-        spec = replace(spec, again=launch.again or spec.again, copying=launch.copying)
+        spec = replace(spec, again=launch.again or spec.again, copying=launch.copying, port=port)
         planned = replace(node, command=launch.command)
         manifest = Manifest(
-            run.id, run.created, attempt.number, attempt.created, names, job, planned, generation, run.owner
+            run.id, run.created, attempt.number, attempt.created, (), told_job, planned, generation, run.owner
         )
         manifest = replace(manifest, workdir=environment.workdir, code=run.code)
-        arms[node.name] = Arm(spec, manifest, claims[node.name])
+        arms[node.name] = Arm(spec, manifest, claims[node.name], names)
     return arms
 
 

@@ -7,13 +7,15 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import NodeError, OrchError, Unreachable
 from orchestrator.node import clock
 from orchestrator.node.protocol import Ping
-from orchestrator.node.protocol.runs import FINAL, Arm, News, NodeState, Order, Poll, Problem, Report, Watch
+from orchestrator.node.protocol.runs import FINAL, Arm, News, NodeState, Order, Poll, Problem, Report, Verb, Watch
 from orchestrator.node.supervise import logfile
+from orchestrator.remote import workers
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.session import PendingCall, Session
 from orchestrator.run.control import ControlEvent, Missed, Reported, Signal
@@ -21,7 +23,6 @@ from orchestrator.run.records import Attempt
 
 _PATIENCE = 5.0
 _CONNECT_SECONDS = 8.0
-_LOOK_EVERY = 2.0  # a helper is never silent for so long
 _PARTING, _STALLED_OUTPUT = 2.0, 10.0
 
 
@@ -47,7 +48,7 @@ def clock_offset(session: Session, *, measured: bool) -> float:
 
 
 class NodeMirror:
-    """It has a thread of its own, so that a node that does not answer holds up no other."""
+    """It takes a thread of its own for its work, so that a node that does not answer holds up no other."""
 
     def __init__(
         self, attempt: Attempt, name: str, generation: int, connector: Connector, post: Callable[[ControlEvent], None]
@@ -63,16 +64,19 @@ class NodeMirror:
         self._position = len(attempt.log(name))
         self._progress = 0.0
         self._has_all = False
-        self._wake, self._closed = threading.Event(), threading.Event()
+        self._is_started = self._is_greeted = self._is_woken = False
+        self._working, self._closed = threading.Lock(), threading.Event()
 
     def start(self, last: Report, session: Session | None = None, arm: Arm | None = None) -> None:
         self._offset, self.session, self._arm = last.offset, session, arm
-        threading.Thread(target=self._work, daemon=True).start()
+        self._is_started = True
+        self._wake()
 
     def tell(self, orders: tuple[Order, ...]) -> None:
         """They take the place of any that have not been sent yet."""
         self._orders[:] = [orders]
-        self._wake.set()
+        if self._is_started:
+            self._wake()
 
     def drain(self, since: float, leaving: bool) -> None:
         """Waits for the rest of the output while it keeps coming, and a moment for a supervisor that is `leaving`."""
@@ -85,44 +89,54 @@ class NodeMirror:
 
     def close(self) -> None:
         self._closed.set()
-        self._wake.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        self._is_woken = True
+        if self._working.acquire(blocking=False):
+            with suppress(RuntimeError):  # no thread starts once Python is exiting
+                workers.start(self._work)
 
     def _work(self) -> None:
+        """Until there is nothing to do. So a node that is well and silent costs no thread."""
         pause = 0.0
         while not self._closed.wait(pause):
-            connected = False
+            self._is_woken = connected = False
             try:
                 if not (self.session and self.session.alive):
+                    if self._is_greeted:
+                        raise Unreachable(self.name, "the connection was lost")
                     self.session = self._connector.open(self._attempt.run.node(self.name), _CONNECT_SECONDS)
                 connected = True
                 self._serve(self.session)
             except Exception as error:  # whatever it is, it is no failure of the job
-                dropped = connected and isinstance(error, Unreachable)
-                self._post(
-                    Missed(self.name, error.message if isinstance(error, OrchError) else repr(error), not dropped)
-                )
+                dropped, self._is_greeted = (connected or self._is_greeted) and isinstance(error, Unreachable), False
+                words = error.message if isinstance(error, OrchError) else repr(error)
+                self._post(Missed(self.name, words, not dropped))
                 pause = 0.1 if dropped else min(2 * pause + 0.3, 3.0)
+                continue
+            self._working.release()
+            if not (self._is_woken and self._working.acquire(blocking=False)):
+                return
+            pause = 0.0
         if self._watch and not self._watch.done():
             self._watch.cancel()
 
     def _serve(self, session: Session) -> None:
         if self._offset is None:
             self._offset = clock_offset(session, measured=False)
-        asked = clock.now()
-        first = self._ask_to_arm(session, self._arm) if self._arm else self._poll(session)
-        self._arm = None
-        self._keep_watching(session)
-        self._report(first, asked)
-        while True:
-            reads = session.reads
-            woken = self._wake.wait(_LOOK_EVERY)
-            self._wake.clear()
-            if self._closed.is_set():
-                return
-            if self._orders or (not woken and session.reads == reads):
-                asked = clock.now()
-                self._report(self._poll(session), asked)
+        if self._orders and self._has_all and self._watch and self._watch.done() and self._is_dismissal:
+            self._orders.clear()  # its supervisor has gone already
+        if self._orders or not self._is_greeted:
+            asked = clock.now()
+            report = self._ask_to_arm(session, self._arm) if self._arm else self._poll(session)
+            self._arm, self._is_greeted = None, True
             self._keep_watching(session)
+            self._report(report, asked)
+
+    @property
+    def _is_dismissal(self) -> bool:
+        return [order.do for orders in self._orders for order in orders] == [Verb.LEAVE]
 
     def _poll(self, session: Session) -> Report:
         poll = Poll(self._attempt.where(self.name), self._generation, self._orders.pop() if self._orders else ())
@@ -145,6 +159,7 @@ class NodeMirror:
         except Exception as error:
             self.trouble = "" if isinstance(error, Unreachable) else str(error)
         self._watch = session.submit(Watch(self._attempt.where(self.name), self._position), on_event=self._hear)
+        self._watch.on_done = lambda: None if session.alive else self._wake()
 
     def _hear(self, news: News, blob: bytes) -> None:
         store_news(self._attempt, self.name, news, blob)

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from orchestrator import files
 from orchestrator.errors import OrchError, Unreachable
 from orchestrator.inventory import workdir
 from orchestrator.inventory.model import Cluster, Job, Node
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Rules, Sequel, Stacks, Where
 from orchestrator.node.protocol.samples import Sample
 from orchestrator.node.supervise.logfile import LogFile
@@ -27,11 +28,10 @@ from orchestrator.run.states import Reports
 from orchestrator.run.storage import Chunk, locked, store_of, try_lock
 
 T = TypeVar("T")
-_NO_REPORT = vars(Report())
 _UNSAVED_BYTES = 1 << 18
 
 
-@dataclass(frozen=True)
+@frozen
 class RunRecord:
     name: str = ""
     created: float = 0.0
@@ -40,29 +40,29 @@ class RunRecord:
     owner: str = ""  # empty for a run of the first release
 
 
-@dataclass(frozen=True)
+@frozen
 class ClusterRecord:
     nodes: tuple[Node, ...] = ()
     job: Job = field(default_factory=Job)
 
 
-@dataclass(frozen=True)
+@frozen
 class AttemptRecord:
     nodes: tuple[str, ...]
     created: float
 
 
-@dataclass(frozen=True)
+@frozen
 class StatesRecord:
     nodes: dict[str, Report]
 
 
-@dataclass(frozen=True)
+@frozen
 class DownRecord:
     attempt: int
 
 
-@dataclass(frozen=True)
+@frozen
 class QueueRecord:
     waits_for: str = ""  # in words; empty once it has its GPUs
     gave_up: str = ""
@@ -70,14 +70,14 @@ class QueueRecord:
     pid: int = 0  # of the controller that holds its tickets
 
 
-@dataclass(frozen=True)
+@frozen
 class CodeRecord:
     """The part of `code.json` that every command may want."""
 
     code: Code
 
 
-@dataclass(frozen=True)
+@frozen
 class ControllerRecord:
     mode: str  # attached or background
     pid: int
@@ -165,7 +165,7 @@ class Attempt:
         """Any number of commands may do so at once."""
         with locked(self.path):
             merged = {name: states.updated(old, news.get(name, old)) for name, old in self.states().items()}
-            self.write("states", {"nodes": {name: _without_defaults(report) for name, report in merged.items()}})
+            self.write("states", StatesRecord(merged))
 
     def unsettled(self, *, logs: bool = False) -> list[str]:
         """The nodes that may still have news: a state, or with `logs` output too."""
@@ -288,7 +288,7 @@ class Run:
         with suppress(OSError):
             for name in names:
                 files.make_private_dir(attempt.path / "nodes" / name)
-        attempt.write("states", {"nodes": {name: _without_defaults(report) for name, report in reports.items()}})
+        attempt.write("states", StatesRecord(dict(reports)))
         attempt.write("attempt", AttemptRecord(tuple(names), created or time.time()))
         return attempt
 
@@ -344,11 +344,6 @@ class Run:
         except FileNotFoundError:
             return None
         return self.store.read(self.path / "controller.json", ControllerRecord)
-
-
-def _without_defaults(report: Report) -> dict[str, object]:
-    """As the first release wrote it, whose background controller may still be reading."""
-    return {key: value for key, value in vars(report).items() if key == "state" or value != _NO_REPORT[key]}
 
 
 def all_runs() -> list[Run]:

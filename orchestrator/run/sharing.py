@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import Occupancy
 from orchestrator.node.supervise import turns
 from orchestrator.run import recovery
@@ -12,7 +13,7 @@ from orchestrator.run import recovery
 Shares = dict[str, tuple[int, ...]]  # GPU indexes by node
 
 
-@dataclass(frozen=True)
+@frozen
 class Want:
     run: str
     arrival: int

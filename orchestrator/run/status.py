@@ -6,15 +6,17 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.failures.progress import Progress, latest
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
 from orchestrator.run import states
 from orchestrator.run.records import Attempt, QueueRecord, Run
 from orchestrator.run.states import RunState
 from orchestrator.text import count, decode, duration
+
+if TYPE_CHECKING:
+    from orchestrator.failures.progress import Progress
 
 LIVE = (RunState.QUEUED, RunState.STARTING, RunState.RUNNING, RunState.RESTARTING, RunState.STOPPING)
 TAIL_BYTES = 1 << 15
@@ -158,6 +160,8 @@ def _in_queue(queue: QueueRecord, controlled: bool, down: bool, refusal: Problem
 
 def progress(attempt: Attempt, tails: Mapping[str, str]) -> Progress | None:
     """From the ends of the logs: `tails`, fresh from the nodes, or else the mirror. Trainers print on an outer rank."""
+    from orchestrator.failures.progress import latest  # slow to load
+
     names = attempt.names
     for name in dict.fromkeys(names[:1] + names[-1:]):
         text = tails.get(name) or decode(attempt.log(name).tail(TAIL_BYTES))

@@ -31,6 +31,7 @@ class AttemptView:
         self.heard = dict.fromkeys(reports, now)  # when each report came
         self.alive: dict[str, float] = {}  # a moment at which each was alive and not stopping
         self.stopped: dict[str, float] = {}  # a moment by which each had begun to stop
+        self.changes = 0  # of the reports, other than their clocks
         self.last_output = now
         self.returned = -inf  # when this machine, or its way to some node, last came back
         self._rules = rules
@@ -50,6 +51,7 @@ class AttemptView:
         """`asked` is when the request that it answers was sent. Returns whether there is anything to decide."""
         old = self.reports[name]
         new = self.reports[name] = states.updated(old, report)
+        self.changes += {**vars(new), "clock": None} != {**vars(old), "clock": None}
         if new.clock != old.clock:
             self.heard[name] = now
         if new.stopped_at is not None:
@@ -64,7 +66,7 @@ class AttemptView:
 
     def miss(self, name: str, reason: str, confirmed: bool, now: float) -> None:
         self.absent[name] = Absence(self.absent[name].since if name in self.absent else now, reason, confirmed)
-        self.reports[name] = states.unreachable(self.reports[name], reason)
+        self.reports[name], self.changes = states.unreachable(self.reports[name], reason), self.changes + 1
 
     def ends_at(self, cause: Cause | None, now: float) -> float:
         """When to take the attempt for ended, if nothing more is heard."""

@@ -1,10 +1,11 @@
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import Again
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     command: str | tuple[str, ...]  # shell text or an argument vector; empty where the job has no command
     env: dict[str, str] = field(default_factory=dict, repr=False)  # on top of the plan's; never stored
@@ -13,7 +14,7 @@ class Launch:
     copying: Any = None  # for the copier of checkpoints
 
 
-@dataclass(frozen=True)
+@frozen
 class Lineage:
     """For a run with a folder of its own: the runs whose work it may continue."""
 

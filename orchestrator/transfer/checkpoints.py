@@ -40,7 +40,7 @@ from orchestrator.transfer.distribution import Source
 
 Folders = Mapping[str, str]  # by node, as the job sees them
 _TOPICS = ("checkpoints", "commands", "files", "ranks", "runs", "samples", "transfers")
-_SHIPPED = ("checkpoints.disk", "checkpoints.names", "convert", "supervise.store", "protocol")
+_SHIPPED = ("checkpoints.disk", "checkpoints.names", "convert", "frozen", "ranges", "supervise.store", "protocol")
 _LOOK_INSIDE = """
 import json
 from orch_shipped.checkpoints.disk import Series, look

@@ -54,3 +54,16 @@ def test_a_dead_webhook_delays_nothing_and_a_missing_one_refuses_the_launch(make
     posted = time.monotonic()
     assert up.wait().code == 0 and time.monotonic() - posted < 8  # the post itself gives up after 10 s
     assert "T0PSECRET" not in cluster.orch("up", "--set", "notify=https://hooks.example/T0PSECRET").expect(2).stderr
+
+
+def test_nodes_that_restart_by_themselves_post_what_a_controller_would(make_cluster):
+    cluster = make_cluster(2)
+    hook = Webhook(cluster)
+    command = f"echo started; until [ -e go ]; do sleep 0.1; done; {FAILS_ONCE}"
+    up = cluster.spawn("up", cluster.inventory(job={**NOTIFY, "command": command, "restarts": 1}))
+    up.wait_for_output("started", count=2)
+    up.kill()
+    for host in cluster:
+        host.write("go", "")
+    wait_until_clean(cluster)
+    assert sorted(events(hook.posts())) == [("end", "succeeded"), ("failure", "restarting"), ("restart", "running")]

@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from queue import Empty, SimpleQueue
 from typing import Any, Dict, Iterator, List, Mapping, Optional, TypeVar
 
@@ -21,6 +21,7 @@ from .. import peers
 from ..convert import dumps, from_json
 from ..files import batches, trees
 from ..files.inflow import Inflow
+from ..frozen import frozen
 from ..protocol import Refusal
 from ..protocol.checkpoints import Copying, Errand, Holding, Seal
 from ..protocol.runs import Checkpoint, CopierNews, CopierOrder, Spec
@@ -34,7 +35,7 @@ _WATCHED = 3  # of the newest checkpoints
 _PATIENCE = 600.0  # for a peer's answer that brings no bytes, as when its disk hangs
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ask:
     """From one copier to another. It asks for one thing."""
 
@@ -47,7 +48,7 @@ class _Ask:
     follow: int = 0  # with `read`: the attempt for which the peer may itself still be fetching the files
 
 
-@dataclass(frozen=True)
+@frozen
 class _Resume:
     seal: Optional[Seal]  # noqa: UP045
     errands: List[Errand]  # noqa: UP006
@@ -76,7 +77,7 @@ class Copier:
         while message := self._supervisor.recv(1 << 20):
             order = from_json(CopierOrder, json.loads(message))
             self._places = order.places or self._places
-            self._running.set() if order.places else self._running.clear()
+            self._running.clear() if order.resume or order.succeeded else self._running.set()
             if order.resume:
                 in_background(self._resume, order.resume)
             if order.succeeded:
@@ -95,6 +96,8 @@ class Copier:
             began = time.monotonic()
             try:
                 with self._leading:
+                    if not self._running.is_set():  # files that are being fetched would pass for the job's own
+                        continue
                     holdings = self._survey(_WATCHED)
                     pause = max(_LOOK_EVERY, _LOOK_A_DISK * len(self._disks), 10 * (time.monotonic() - began))
                     self._secure(choice.choose(self._series, holdings))
@@ -117,6 +120,7 @@ class Copier:
     def _decide(self, attempt: int) -> dict[int, _Resume]:
         with self._leading:
             if self._resumes[0] != attempt:
+                self._running.clear()
                 holdings = self._survey(disk.NEWEST)
                 found = choice.choose(self._series, holdings)
                 if not found.seal and (found.lost or (self._series.layout and len(found.passed) > 1)):

@@ -10,9 +10,9 @@ import hashlib
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Dict, NamedTuple
 
+from ..frozen import frozen
 from ..protocol.files import Entry
 from ..protocol.snapshots import CollectCache, Snapshot
 from ..rpc.helper import Call
@@ -22,12 +22,12 @@ from . import drafts
 _LAUNCH_SECONDS = 3600.0  # for so long, a pin counts although its run has not armed here
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pin:
     listing: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _Copy:
     place: str
     size: int
@@ -41,7 +41,7 @@ class Put(NamedTuple):
     project: str
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ledger:
     workdir: str
     files: Dict[str, Put]  # noqa: UP006

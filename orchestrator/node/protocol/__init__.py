@@ -4,8 +4,9 @@ A request is a dataclass. Its `op` names the function of this package that answe
 its base says what comes back: `Question[Reply]`, or `Request[Reply, Event]` where events precede the reply.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Tuple, TypeVar, get_args
+
+from ..frozen import frozen
 
 Reply = TypeVar("Reply")
 Event = TypeVar("Event")
@@ -13,6 +14,11 @@ Event = TypeVar("Event")
 
 class Request(Generic[Reply, Event]):
     op: ClassVar[str]
+
+    @property
+    def is_idle(self) -> bool:
+        """Nobody waits for its reply, so the helper need not show that it lives."""
+        return False
 
     @classmethod
     def reply_and_event(cls) -> Tuple[Any, ...]:
@@ -30,7 +36,7 @@ class Refusal(Exception):
         self.fix = fix
 
 
-@dataclass(frozen=True)
+@frozen
 class Ping(Question[None]):
     """An empty round trip; like every reply, it carries the node's clock."""
 

@@ -1,8 +1,9 @@
 """A job's checkpoints. `Start` and `Seal` are also stored, beside them."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
+from ..frozen import frozen
 from . import Question
 from .commands import Container
 from .transfers import Credentials
@@ -17,7 +18,7 @@ class Stamp(NamedTuple):
 Files = Dict[str, Stamp]  # by path, from the folder that holds the checkpoints
 
 
-@dataclass(frozen=True)
+@frozen
 class Series:
     """Where one node has a job's checkpoints, and how a whole one is known."""
 
@@ -30,7 +31,7 @@ class Series:
     container: Optional[Container] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Start:
     """What a disk knows of the last attempt that used it."""
 
@@ -41,7 +42,7 @@ class Start:
     stale: Dict[str, Files] = field(default_factory=dict)  # what it found, and passed over
 
 
-@dataclass(frozen=True)
+@frozen
 class Seal:
     """What belongs to a checkpoint that was once seen whole."""
 
@@ -52,7 +53,7 @@ class Seal:
     is_final: bool = False  # it has been resumed from, so every disk has every part
 
 
-@dataclass(frozen=True)
+@frozen
 class Holding:
     """What one disk has, by the checkpoint's name."""
 
@@ -65,7 +66,7 @@ class Holding:
     planned_steps: Dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Errand:
     """One file that a node lacks, and where another has it."""
 
@@ -75,7 +76,7 @@ class Errand:
     place: str  # from the holder's folder
 
 
-@dataclass(frozen=True)
+@frozen
 class Copying:
     """All that a node's copier needs."""
 
@@ -84,13 +85,13 @@ class Copying:
     credentials: Credentials
 
 
-@dataclass(frozen=True)
+@frozen
 class Look(Question[Holding]):
     op = "checkpoints.answers.look"
     series: Series
 
 
-@dataclass(frozen=True)
+@frozen
 class ClaimDisk(Question[bool]):
     """Makes the folder. The reply is whether this node is the first of those that share it."""
 
@@ -99,7 +100,7 @@ class ClaimDisk(Question[bool]):
     time: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Begin(Question[None]):
     """An attempt is about to start from `seal`, or from nothing."""
 
@@ -109,7 +110,7 @@ class Begin(Question[None]):
     seal: Optional[Seal]
 
 
-@dataclass(frozen=True)
+@frozen
 class OnNode(Question[Optional[str]]):
     """Where a path in the container is on the node; empty where the login cannot reach it, and None where it goes with
     the container."""

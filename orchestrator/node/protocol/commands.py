@@ -1,13 +1,14 @@
 """Commands, and the environment in which they run."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Dict, Optional, Tuple, Union
 
+from ..frozen import frozen
 from . import Question, Request
 
 
-@dataclass(frozen=True)
+@frozen
 class Container:
     image: Optional[str] = None
     name: Optional[str] = None  # a running container to enter, in place of an image
@@ -17,7 +18,7 @@ class Container:
     sudo: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Environment:
     """Where a command runs, on top of the node's login environment. The default is a plain login."""
 
@@ -30,7 +31,7 @@ class Environment:
     builds: bool = True  # or else that venv is used only if it is there
 
 
-@dataclass(frozen=True)
+@frozen
 class StackDump:
     pid: int
     rank: Optional[int]
@@ -45,7 +46,7 @@ class Outlet(str, Enum):
     STDERR = "stderr"
 
 
-@dataclass(frozen=True)
+@frozen
 class RunCommand(Request[Optional[int], Outlet]):
     """The reply is the exit code, or None when the time limit or a cancel stopped it. The blob is its stdin."""
 
@@ -56,7 +57,7 @@ class RunCommand(Request[Optional[int], Outlet]):
     converse: bool = False  # its stdin is the blobs sent later, and nothing that it started outlives it
 
 
-@dataclass(frozen=True)
+@frozen
 class PrepareShell(Question[str]):
     """The path of a script, for a second connection, that enters the environment once. No command is a prompt."""
 
@@ -66,20 +67,20 @@ class PrepareShell(Question[str]):
     has_terminal: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class LeaveShell(Question[None]):
     """That shell has ended."""
 
     op = "runtime.terminal.leave"
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     id: str
     contents: str  # a digest of its layers, variables and user
 
 
-@dataclass(frozen=True)
+@frozen
 class Prepared:
     image: Image
     warning: str  # of a limit that the engine cannot grant
@@ -87,7 +88,7 @@ class Prepared:
     lacks_chown: bool  # and needs it, to give its files to the login
 
 
-@dataclass(frozen=True)
+@frozen
 class PrepareImage(Request[Prepared, Outlet]):
     """Pull it if it is missing, and try it."""
 
@@ -95,18 +96,18 @@ class PrepareImage(Request[Prepared, Outlet]):
     container: Container
 
 
-@dataclass(frozen=True)
+@frozen
 class Login:
     home: str
     python: str  # the helper's
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadLogin(Question[Login]):
     op = "runtime.commands.login"
 
 
-@dataclass(frozen=True)
+@frozen
 class RelayAs(Request[str, Outlet]):
     """Run Python as another user, with sudo's password in the blob. The reply is what it last said on stderr.
 

@@ -1,14 +1,15 @@
 """What a node has, as it reads it itself. None always means "could not be read", never "no"."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Dict, Optional, Tuple
 
+from ..frozen import frozen
 from . import Question
 from .commands import Environment
 
 
-@dataclass(frozen=True)
+@frozen
 class Nic:
     name: str
     addresses: Tuple[str, ...] = ()  # as `10.0.0.1/24`, in the kernel's order
@@ -22,7 +23,7 @@ class Nic:
     gateway: Optional[bool] = None  # whether a route of any table leaves by it for a router; read only beside HCAs
 
 
-@dataclass(frozen=True)
+@frozen
 class Gid:
     index: int
     value: str  # eight groups of four hex digits
@@ -40,7 +41,7 @@ class Gid:
         return self.value.startswith("fe80:")
 
 
-@dataclass(frozen=True)
+@frozen
 class HcaPort:
     device: str
     port: int = 1
@@ -63,7 +64,7 @@ class HcaPort:
         return f"{self.device}:{self.port}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     index: int
     vendor: str  # amd or nvidia
@@ -81,7 +82,7 @@ class Gpu:
     firmware: Optional[int] = None  # of an AMD GPU's compute engine, the MEC
 
 
-@dataclass(frozen=True)
+@frozen
 class Host:
     hostname: str = ""
     machine_id: str = ""  # a digest, as /etc/machine-id is confidential
@@ -123,13 +124,13 @@ class Host:
     ssh_address: str = ""  # this node's end of the SSH session
 
 
-@dataclass(frozen=True)
+@frozen
 class ToolOutput:
     code: Optional[int] = None  # None: it did not answer in time
     text: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Surroundings:
     """What the job's environment holds and can open."""
 
@@ -142,7 +143,7 @@ class Surroundings:
     plugins: Optional[Dict[str, bool]] = None  # network plugins: path -> does the loader look there?
 
 
-@dataclass(frozen=True)
+@frozen
 class Readings:
     nics: Tuple[Nic, ...]
     hcas: Tuple[HcaPort, ...]
@@ -152,7 +153,7 @@ class Readings:
     tools: Dict[str, ToolOutput]
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadFacts(Question[Readings]):
     op = "hardware.facts.read"
     environment: Environment

@@ -1,9 +1,10 @@
 """Copying files to and from a node. Rows are tuples, since a listing may have 200,000 of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import List, NamedTuple, Optional, Tuple
 
+from ..frozen import frozen
 from . import Question, Request
 from .commands import Container
 
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
     digest: str = ""  # with the last: the SHA-256 of the whole file
 
 
-@dataclass(frozen=True)
+@frozen
 class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
     """What `path` names, each with where it is; None if there is no such path. What a container wrote is reclaimed."""
 
@@ -45,20 +46,20 @@ class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
     container: Optional[Container] = None  # the run's; see `ownership.reclaim`
 
 
-@dataclass(frozen=True)
+@frozen
 class SendFiles(Request[None, List[Piece]]):
     op = "files.fetch.send"
     places: List[str]
     starts: List[int] = field(default_factory=list)  # where to begin in each
 
 
-@dataclass(frozen=True)
+@frozen
 class IsFolder(Question[bool]):
     op = "files.sync.is_folder"
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ClaimFolder(Request[None, bool]):
     """Makes the folder, and emits whether this node is the first of those that share it. Holds until cancelled."""
 
@@ -67,7 +68,7 @@ class ClaimFolder(Request[None, bool]):
     token: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Differences:
     """Indexes of the entries."""
 
@@ -77,7 +78,7 @@ class Differences:
     doubt: List[Tuple[int, str]] = field(default_factory=list)  # only the time is known to differ: the node's digest
 
 
-@dataclass(frozen=True)
+@frozen
 class CompareFiles(Question[Differences]):
     op = "files.sync.compare"
     folder: Folder
@@ -85,7 +86,7 @@ class CompareFiles(Question[Differences]):
     by_content: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class RefreshFolders(Question[None]):
     """Another node wrote in these. Opening them makes an NFS client drop what it has cached of them."""
 

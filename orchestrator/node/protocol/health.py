@@ -1,8 +1,9 @@
 """How a node is doing: its condition for `orch doctor`, and its load for `orch top` and the report."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Dict, List, Optional, Tuple
 
+from ..frozen import frozen
 from . import Question
 from .commands import Container
 from .facts import ToolOutput
@@ -12,7 +13,7 @@ from .samples import Sample
 LogPosition = Tuple[str, int, int]  # run, attempt, chunk
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     """One physical GPU. None and empty mean "could not be read"."""
 
@@ -32,7 +33,7 @@ class Card:
     watts: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuDirect:
     peer_memory: List[str] = field(default_factory=list)  # the clients that are loaded
     takes_peer_memory: bool = False  # the kernel has the interface for them
@@ -41,14 +42,14 @@ class GpuDirect:
     dma_buf: Dict[str, bool] = field(default_factory=dict)  # HCA that could be asked -> whether it takes one
 
 
-@dataclass(frozen=True)
+@frozen
 class NvSwitches:
     number: int = 0
     manager_runs: bool = False  # as far as this user can see processes
     fabric: List[Tuple[str, str]] = field(default_factory=list)  # each GPU's state and status; empty where it has none
 
 
-@dataclass(frozen=True)
+@frozen
 class Condition:
     cards: List[Card] = field(default_factory=list)  # AMD's, in the bus's order
     on_bus: Dict[str, Tuple[str, str]] = field(default_factory=dict)  # compute card -> its vendor and its driver
@@ -63,27 +64,27 @@ class Condition:
     tools: Dict[str, ToolOutput] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadCondition(Question[Condition]):
     op = "hardware.health.read"
     limit: float  # for each tool
     hung: List[str]  # tools that have had their time-out already
 
 
-@dataclass(frozen=True)
+@frozen
 class ImageState:
     id: str = ""
     trouble: str = ""
     fix: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class InspectImage(Question[ImageState]):
     op = "hardware.health.image"
     container: Container
 
 
-@dataclass(frozen=True)
+@frozen
 class LiveRun:
     run: str
     attempt: int
@@ -95,13 +96,13 @@ class LiveRun:
     straggler: Optional[Straggler] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Activity:
     sample: Sample
     runs: Tuple[LiveRun, ...] = ()  # the oldest first
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadActivity(Question[Activity]):
     op = "activity.read"
     node: str

@@ -1,10 +1,12 @@
 """What the hook in each rank tells of its collectives, and what rank 0's supervisor concludes from all of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Dict, Optional, Tuple
 
+from ..frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Collective:
     group: str  # a key of `RankNews.groups`, a space and the backend
     number: int
@@ -12,7 +14,7 @@ class Collective:
     elements: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Arrivals:
     """When a rank entered its latest collectives of one kind."""
 
@@ -22,7 +24,7 @@ class Arrivals:
     ages: Dict[int, int]  # by the collective's number: tenths of a millisecond before `RankNews.at`
 
 
-@dataclass(frozen=True)
+@frozen
 class RankNews:
     """One without a `pid` only brings the rank's stdout and stderr."""
 
@@ -44,7 +46,7 @@ class RankNews:
     mute: bool = False  # its hook says nothing: it holds the GIL, is suspended, or has ended
 
 
-@dataclass(frozen=True)
+@frozen
 class Stall:
     seconds: int
     operation: str
@@ -66,7 +68,7 @@ class Stall:
         return f"rank {self.rank} on {self.node} keeps {ranks} waiting in {self.operation}{place}{others}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Straggler:
     node: str
     rank: int

@@ -1,9 +1,11 @@
 """The life of a run. `Report`, `Manifest` and `Order` are also what format 1 stored and its supervisors speak."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, Dict, List, Optional, Tuple, Union
 
+from ..frozen import frozen
+from ..ranges import Ranges
 from . import Question, Request
 from .commands import Container, Environment, StackDump
 from .ranks import RankNews, Stall, Straggler
@@ -41,7 +43,7 @@ class Reason(str, Enum):
     TIME_LIMIT = "time-limit"
 
 
-@dataclass(frozen=True)
+@frozen
 class Cause:
     """Why an attempt is being stopped."""
 
@@ -57,7 +59,7 @@ class Cause:
 DOWN, RESTART = Cause(Reason.DOWN), Cause(Reason.RESTART)
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     message: str
     fix: str = ""
@@ -70,7 +72,7 @@ class Trouble(str, Enum):
     LINK = "link"
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelEvent:
     kind: Trouble
     line: str
@@ -84,17 +86,18 @@ class Sequel(str, Enum):
     BEGUN = "begun"
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkpoint:
     path: str
     saved: float
     kept: str  # copied: on two disks; shared: on storage that all nodes see; alone: on the only node
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     """One node's part in one attempt. Times are on the node's wall clock."""
 
+    sparse_but = ("state",)  # as the first release wrote it
     state: NodeState = NodeState.UNKNOWN
     cause: Optional[Cause] = None
     problem: Optional[Problem] = None  # why it could not arm
@@ -157,7 +160,7 @@ class Report:
 SUPERSEDED = Report(NodeState.STOPPED, DOWN, absent=True)  # the answer to a controller that a stop mark forbids
 
 
-@dataclass(frozen=True)
+@frozen
 class Rules:
     """Seconds; None is off."""
 
@@ -208,23 +211,24 @@ class Verb(str, Enum):
     LEAVE = "leave"  # nobody needs to hear from this supervisor any more
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     do: Verb
     cause: Optional[Cause] = None
     force: bool = False
     proof: Optional[float] = None  # every unfinished node was alive at this reading of the supervisor's clock
     done: Tuple[int, ...] = ()
-    peers: Tuple[Tuple[str, int], ...] = ()
+    addresses: Ranges = ()  # of every supervisor, as are the ports
+    ports: Ranges = ()
     at: float = 0.0  # the moment of the start
     lead: float = 0.0  # the longest wait for it, should the clock be wrong
     posts: Optional[bool] = None  # whether its sender takes the notifications upon itself
     posted: bool = False  # and has come to that of this attempt's end
     takes_over: bool = False  # its sender makes the next attempt, so the supervisors never may
-    copier_ports: Tuple[int, ...] = ()
+    copier_ports: Ranges = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Beat:
     """From one supervisor to another: all that the sender knows."""
 
@@ -250,7 +254,7 @@ class Standing(str, Enum):
     SUCCEEDED = "succeeded"  # as every node has
 
 
-@dataclass(frozen=True)
+@frozen
 class Roll:
     """Between rank 0 and another supervisor: where the sender stands on a restart in place."""
 
@@ -260,7 +264,7 @@ class Roll:
     error: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Again:
     """For a template, how a later attempt differs."""
 
@@ -269,14 +273,14 @@ class Again:
     required: Tuple[Tuple[str, str], ...] = ()  # paths, each with what to say if it is missing
 
 
-@dataclass(frozen=True)
+@frozen
 class CopierOrder:
     places: Tuple[Tuple[str, int], ...] = ()  # of all copiers
     resume: int = 0  # fetch the checkpoint for this attempt
     succeeded: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class CopierNews:
     checkpoint: Optional[Checkpoint] = None
     trouble: str = ""
@@ -285,7 +289,7 @@ class CopierNews:
     refusal: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Spec:
     """All that a supervisor needs. It holds secrets, so it is never stored."""
 
@@ -305,9 +309,10 @@ class Spec:
     webhook: str = field(default="", repr=False)
     again: Again = Again()
     copying: Any = field(default=None, repr=False)  # a `checkpoints.Copying`, which only the copier reads
+    port: int = 0  # all supervisors listen there if they can, and the copiers at the next, which keeps "go" short
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     """Which code a run has."""
 
@@ -318,7 +323,7 @@ class Code:
     project: str = ""  # tells one project's files from another's in a workdir that they share
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     """What a controller with only the inventory needs to take up a run. The node just keeps `job` and `plan`."""
 
@@ -335,27 +340,28 @@ class Manifest:
     code: Optional[Code] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Where:
     run: str
     node: str
     attempt: int
 
 
-@dataclass(frozen=True)
+@frozen
 class History:
     samples: List[Sample]
 
 
-@dataclass(frozen=True)
+@frozen
 class Stacks:
     dumps: List[StackDump]
 
 
-@dataclass(frozen=True)
+@frozen
 class News:
     """Output, in the blob, or a report; with the last report come the other files."""
 
+    sparse_but = ()
     report: Optional[Report] = None
     position: int = 0
     count: int = 0
@@ -364,7 +370,7 @@ class News:
     stacks: Optional[Stacks] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class KnownAttempt:
     run: str
     number: int
@@ -373,7 +379,7 @@ class KnownAttempt:
     owner: str = ""  # known while it lives, even with its files gone
 
 
-@dataclass(frozen=True)
+@frozen
 class Ticket:
     """A run's place in a node's queue."""
 
@@ -384,7 +390,7 @@ class Ticket:
     owner: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Occupancy:
     """Who has a node's GPUs, and who waits for them."""
 
@@ -394,7 +400,7 @@ class Occupancy:
     mark: int = 0  # as in Holdings, for the run that asked
 
 
-@dataclass(frozen=True)
+@frozen
 class Holdings:
     """What a node has of one run, or of all."""
 
@@ -404,7 +410,7 @@ class Holdings:
     tickets: List[Ticket] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class StandInLine(Question[Occupancy]):
     """Places or renews a ticket. It goes with the helper, when the run arms, or after a minute."""
 
@@ -413,7 +419,7 @@ class StandInLine(Question[Occupancy]):
     ticket: Ticket
 
 
-@dataclass(frozen=True)
+@frozen
 class ClaimPort(Question[Optional[int]]):
     """`wanted`, or else the first free port from 29500 up. None means taken."""
 
@@ -421,7 +427,7 @@ class ClaimPort(Question[Optional[int]]):
     wanted: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class ClaimGpus(Question[None]):
     op = "supervise.claims.gpus"
     indexes: Tuple[int, ...]
@@ -431,17 +437,18 @@ class ClaimGpus(Question[None]):
     arrival: Optional[int] = None  # that of its ticket; without one it comes last
 
 
-@dataclass(frozen=True)
+@frozen
 class Arm(Question[Report]):
-    """It may be sent again."""
+    """It may be sent again. `nodes` stands for those of the spec and the manifest."""
 
     op = "arm.arm"
     spec: Spec
     manifest: Manifest
     claim: ClaimGpus
+    nodes: Ranges
 
 
-@dataclass(frozen=True)
+@frozen
 class Poll(Question[Report]):
     op = "supervise.attempts.poll"
     where: Where
@@ -449,7 +456,7 @@ class Poll(Question[Report]):
     orders: Tuple[Order, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Stop(Question[Holdings]):
     """Leave a stop mark, and end every attempt. A higher mark forbids that, unless the cause is `down`."""
 
@@ -462,7 +469,7 @@ class Stop(Question[Holdings]):
     force: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Watch(Request[None, News]):
     """Output from a position on. With `follow`, until the supervisor is gone."""
 
@@ -471,28 +478,32 @@ class Watch(Request[None, News]):
     position: int
     follow: bool = True
 
+    @property
+    def is_idle(self) -> bool:
+        return self.follow
 
-@dataclass(frozen=True)
+
+@frozen
 class Peek(Question[News]):
     op = "supervise.watching.peek"
     where: Where
     tail: int  # bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadStacks(Question[List[StackDump]]):
     op = "supervise.watching.stacks"
     where: Where
 
 
-@dataclass(frozen=True)
+@frozen
 class ListRuns(Question[Holdings]):
     op = "supervise.attempts.holdings"
     node: str
     run: Optional[str] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class RemoveRun(Question[None]):
     op = "supervise.attempts.remove"
     node: str

@@ -1,12 +1,13 @@
 """How busy a node is at one moment."""
 
-from dataclasses import dataclass
 from typing import Dict, List, Optional, Tuple
+
+from ..frozen import frozen
 
 Counters = Dict[str, Tuple[int, int]]  # device -> bytes received and sent
 
 
-@dataclass(frozen=True)
+@frozen
 class Gauge:
     """One GPU, in percent, MiB, degrees Celsius and watts."""
 
@@ -17,7 +18,7 @@ class Gauge:
     power: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample:
     time: float
     gpus: List[Gauge]

@@ -1,8 +1,9 @@
 """Making a node's workdir match a snapshot. Contents are named by their SHA-256, in the node's cache as at home."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
+from ..frozen import frozen
 from . import Question
 from .files import Entry
 from .runs import Code
@@ -15,20 +16,20 @@ class Item(NamedTuple):
     stored: bool = False  # False for large data, of which only the digest is kept
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     items: List[Item]  # parents first
     origins: List[str]  # what each path of `sync` arrives as; empty for one that means what is inside
     format: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Opened:
     signature: str  # what it wrote in the mark; empty where another node that sees this folder came first
     cache: str
 
 
-@dataclass(frozen=True)
+@frozen
 class OpenWorkdir(Question[Opened]):
     """Makes the folder and marks it as in use, by the helper and then by the supervisor that is forked from it."""
 
@@ -39,7 +40,7 @@ class OpenWorkdir(Question[Opened]):
     token: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Needs:
     """The numbers are indexes of the snapshot's items."""
 
@@ -50,7 +51,7 @@ class Needs:
     users: List[str] = field(default_factory=list)  # the live runs that this would disturb
 
 
-@dataclass(frozen=True)
+@frozen
 class SurveyWorkdir(Question[Needs]):
     """Changes nothing. The helper keeps what it found for the requests that follow."""
 
@@ -60,7 +61,7 @@ class SurveyWorkdir(Question[Needs]):
     untouched: List[int]  # origins that are this very folder, on a disk that the controller shares
 
 
-@dataclass(frozen=True)
+@frozen
 class Arranged:
     written: List[str] = field(default_factory=list)
     dropped: List[str] = field(default_factory=list)  # moved aside, as the project no longer has them
@@ -69,28 +70,28 @@ class Arranged:
     damaged: bool = False  # the cache lacks something after all, so nothing was done
 
 
-@dataclass(frozen=True)
+@frozen
 class ArrangeWorkdir(Question[Arranged]):
     """From the cache. Where no large file is awaited, it also does what `SettleWorkdir` does."""
 
     op = "files.workdir.arrange"
 
 
-@dataclass(frozen=True)
+@frozen
 class SettleWorkdir(Question[None]):
     """Every file is in place: note which of them orch put there."""
 
     op = "files.workdir.settle"
 
 
-@dataclass(frozen=True)
+@frozen
 class LeaveWorkdir(Question[None]):
     """Takes back the mark, and the folders that were made for it if they are still empty."""
 
     op = "files.workdir.leave"
 
 
-@dataclass(frozen=True)
+@frozen
 class FindContents(Question[Dict[str, str]]):
     """Where the node has each of these, by digest: in its cache or, given a path, in the workdir."""
 
@@ -99,7 +100,7 @@ class FindContents(Question[Dict[str, str]]):
     wanted: List[Tuple[str, Optional[str]]]
 
 
-@dataclass(frozen=True)
+@frozen
 class CollectCache(Question[int]):
     """Removes the contents that no run on the node needs. Returns their bytes."""
 

@@ -1,16 +1,17 @@
 """Getting files onto a node, from the controller or from another node."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Dict, List, Optional, Tuple
 
+from ..frozen import frozen
 from . import Request
 from .files import Entry, Folder
 
 Wants = List[Tuple[str, int]]  # the paths of files, each with the number of bytes that need not be sent
 
 
-@dataclass(frozen=True)
+@frozen
 class Credentials:
     """As PEM. Both ends of a link between nodes hold the same, and trust nothing else."""
 
@@ -18,7 +19,7 @@ class Credentials:
     key: str = field(repr=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Progress:
     received: int  # bytes, of files that are whole or on their way
     wants: Optional[Wants] = None  # to begin a feed
@@ -30,7 +31,7 @@ class Ending(str, Enum):
     BROKEN = "broken"  # the supplier cannot be reached, or has stopped sending
 
 
-@dataclass(frozen=True)
+@frozen
 class OpenTransfer(Request[None, int]):
     """Makes the folders and links, emits the port at which peers get the files, and holds until it is cancelled."""
 
@@ -45,7 +46,7 @@ class OpenTransfer(Request[None, int]):
     credentials: Optional[Credentials] = None  # without them, and where it cannot listen, the port is 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Receive(Request[Ending, Progress]):
     """From a peer or, with no address, from the controller, which then sends batches and at last an empty one."""
 

@@ -22,6 +22,7 @@ from . import wire
 
 _CLEAN_UP_SECONDS = 30.0
 _STUCK_SECONDS = 60.0
+_IDLE_PULSE = 30.0  # so that the connection of a controller that is gone for good ends
 _FILE_WAITS = ("request_wait_answer", "wait_for_partner", "fifo_open")  # FUSE and FIFOs sleep outside the state D
 
 
@@ -37,7 +38,7 @@ class Call:
         self.state_dir = helper.state_dir
         self.cancelled = Event()
         self.answered = Event()
-        self.thread = 0
+        self.thread, self.is_idle = 0, False
         self._last_move = ("", time.monotonic())
         self._helper = helper
         self._number = number
@@ -90,14 +91,14 @@ class Helper:
     def __init__(self, state_dir: str) -> None:
         self.state_dir = state_dir
         self._calls: dict[int, Call] = {}
-        self._writing = Lock()
+        self._writing, self._spoke = Lock(), time.monotonic()
         # Frames get private descriptors, so that no child and no stray print can touch them.
         self._input, self._output = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
 
     def send(self, message: dict[str, Any], blob: bytes = b"") -> None:
-        frame = memoryview(wire.encode(message, blob))
+        frame, self._spoke = memoryview(wire.encode(message, blob)), time.monotonic()
         with self._writing:
             try:
                 while frame:
@@ -107,18 +108,21 @@ class Helper:
 
     def serve(self) -> None:
         decoder = wire.Decoder()
-        pulsed = time.monotonic()
+        looked = heard = time.monotonic()
         try:
             while True:
                 if select.select([self._input], [], [], wire.PULSE_SECONDS / 2)[0]:
                     data = os.read(self._input, 1 << 18)
                     if not data:
                         break
+                    heard = time.monotonic()
                     for message, blob in decoder.feed(data):
                         self._dispatch(message, blob)
-                if time.monotonic() - pulsed >= wire.PULSE_SECONDS / 2:
-                    pulsed = time.monotonic()
-                    if not self._writing.locked():
+                if time.monotonic() - looked >= wire.PULSE_SECONDS / 2:
+                    looked = time.monotonic()
+                    is_awaited = heard > self._spoke or not all(call.is_idle for call in list(self._calls.values()))
+                    limit = wire.PULSE_SECONDS / 2 if is_awaited else _IDLE_PULSE
+                    if looked - self._spoke >= limit and not self._writing.locked():
                         self.send({})
                     if self._gave_up():
                         break
@@ -155,7 +159,9 @@ class Helper:
             module, _, name = request["op"].rpartition(".")
             function = getattr(importlib.import_module(f"..{module}", __package__), name)
             topic = importlib.import_module(protocol.__name__ + request["topic"])
-            result = function(call, convert.from_json(getattr(topic, request["type"]), request["fields"]))
+            asked = convert.from_json(getattr(topic, request["type"]), request["fields"])
+            call.is_idle = asked.is_idle
+            result = function(call, asked)
             self.send({"id": number, "result": result, "clock": time.time()})
         except Refusal as refusal:
             self.send({"id": number, "error": str(refusal), "fix": refusal.fix})

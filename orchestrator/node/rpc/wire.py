@@ -9,7 +9,7 @@ from typing import Any, Iterator
 from ..convert import dumps
 
 MAX_FRAME = 64 << 20
-PULSE_SECONDS = 2.0  # a helper is never silent for longer
+PULSE_SECONDS = 2.0  # a helper that is waited for is never silent for longer
 _LENGTHS = struct.Struct(">II")
 
 

@@ -77,7 +77,15 @@ for process in "${found[@]}"; do
 done 2>/dev/null
 echo []
 """
-_STACK_MODULES = ("convert", "protocol", "protocol.commands", "runtime.processes", "runtime.stacks", "threads")
+_STACK_MODULES = [
+    "convert",
+    "frozen",
+    "protocol",
+    "protocol.commands",
+    "runtime.processes",
+    "runtime.stacks",
+    "threads",
+]
 _COLLECT_STACKS = """
 from orch_shipped.convert import dumps
 from orch_shipped.runtime.stacks import collect

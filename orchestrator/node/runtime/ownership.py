@@ -14,10 +14,11 @@ import struct
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Iterator, List, Sequence, Tuple
 
 from .. import convert
+from ..frozen import frozen
 from ..protocol import Refusal
 from ..protocol.commands import Container
 from ..threads import within
@@ -48,7 +49,7 @@ give "$1"
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class _Writer:
     engine: str
     image: str
@@ -57,7 +58,7 @@ class _Writer:
     overrides_permissions: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class _Use:
     """A folder in which a container may have written."""
 

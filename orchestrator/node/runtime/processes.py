@@ -89,7 +89,10 @@ class Child:
 
     def read(self, hear: Hear, wait: float | None) -> bool:
         """Returns whether anything came."""
-        ready = select.select(list(self.open), [], [], wait)[0]
+        poller = select.poll()  # `select` takes no descriptor above 1,023
+        for descriptor in self.open:
+            poller.register(descriptor, select.POLLIN)
+        ready = [descriptor for descriptor, _ in poller.poll(None if wait is None else max(0.0, wait) * 1000)]
         for descriptor in ready:
             data = os.read(descriptor, 1 << 16)
             if data:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Sequence
 
-from .. import clock
+from .. import clock, ranges
 from ..convert import dumps, from_json
 from ..protocol import Refusal
 from ..protocol.runs import (
@@ -108,7 +108,7 @@ class SupervisorDriver:
         listener.setblocking(False)
         self._loop.watch(listener.fileno(), self._accept)
         if spec.rules.in_place:
-            process.tell_copier(CopierOrder(resume=files.where.attempt))
+            process.tell_copier(CopierOrder(process.copier_places, resume=files.where.attempt))
         self._arm()
 
     def run(self, early: Sequence[tuple[int, Beat | Roll]]) -> tuple[Assignment | None, list[tuple[int, Beat | Roll]]]:
@@ -318,9 +318,10 @@ class SupervisorDriver:
             return
         if order.do is Verb.WATCH:
             self._watchers[client] = None
-        self._links.peers = order.peers or self._links.peers
-        if order.copier_ports:
-            self._process.copier_places = tuple(zip(self._links.addresses, order.copier_ports))
+        if order.do is Verb.GO:
+            addresses = ranges.unpack(order.addresses)
+            self._links.peers = tuple(zip(addresses, map(int, ranges.unpack(order.ports))))
+            self._process.copier_places = tuple(zip(addresses, map(int, ranges.unpack(order.copier_ports))))
         self._feed(order)
 
 

@@ -45,7 +45,7 @@ class Links:
         self._serials: dict[int, int] = {}
         self.port = 0
         if spec.nodes[1:]:
-            self._listener = sockets.listen(spec.address)
+            self._listener = sockets.listen(spec.address, spec.port)
             self.port = self._listener.getsockname()[1]
             loop.watch(self._listener.fileno(), self._accept)
 

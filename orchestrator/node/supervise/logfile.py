@@ -78,12 +78,12 @@ class LogFile:
         _write(self.index_path, position * ENTRY.size, b"".join(index))
 
 
-def pack(chunks: list[tuple[float, int, bytes]]) -> bytes:
+def pack(chunks: list[tuple[float, int, bytes]], level: int = 1) -> bytes:
     """Chunks as they travel: their entries, each with a length in place of an end, then their bytes."""
     import zlib
 
     index = [ENTRY.pack(time, len(data), stream) for time, stream, data in chunks]
-    return zlib.compress(b"".join(index + [chunk[2] for chunk in chunks]), 1)
+    return zlib.compress(b"".join(index + [chunk[2] for chunk in chunks]), level)
 
 
 def unpack(blob: bytes, count: int) -> list[tuple[float, int, bytes]]:

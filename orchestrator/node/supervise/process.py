@@ -40,7 +40,7 @@ class CopierLine:
         """Forks it, so this comes before the supervisor's own fork: a child would count as one of the job's."""
         self.news = CopierNews()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs, sockets.listen(spec.address) as listener:
+        with theirs, sockets.listen(spec.address, spec.port + 1) as listener:
             self.port = listener.getsockname()[1]
             if not os.fork():
                 try:

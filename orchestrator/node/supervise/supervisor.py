@@ -46,6 +46,7 @@ _STOOD_STILL_AFTER = 1.0
 _PAUSE_AGAIN = 0.2  # whatever woke this process may go on to wake the job's
 _SHORT_LEASE = SILENT_AFTER / 2
 _UNKILLABLE_AFTER = 30.0
+_WITNESSES = 4  # so many of the lowest ranks, and of its neighbours, report that a node has finished
 _ATTENDED_FOR = 12.0  # after the last word of a controller that posts the notifications
 
 
@@ -253,7 +254,9 @@ class Supervisor:
             self._planned.clear()
             self._done.update(Do)
         elif event is Happened.FLUSHED:
-            self._set(state=self._outcome, finished_ranks=tuple(sorted(self._gang.done)))
+            own = self._gang.rank
+            known = (rank for rank in self._gang.done if min(rank, own, abs(rank - own)) < _WITNESSES)
+            self._set(state=self._outcome, finished_ranks=tuple(sorted(known)))
             self._roll.end(self.report.started is not None, self._essence, now)
 
     def _hear(self, event: Heard, now: float) -> None:

@@ -15,6 +15,24 @@ from .store import AttemptFiles
 
 _BATCH_BYTES = 1 << 19
 _BATCH_PAUSE = 0.02
+_FLOOD_BYTES, _FAST, _FADING = 1 << 16, 2e6, 0.95  # a batch; bytes a second; the weight of the past at each batch
+
+
+class _Link:
+    """To the controller."""
+
+    def __init__(self) -> None:
+        self._bytes = self._seconds = 0.0
+
+    def note(self, nbytes: int, seconds: float) -> None:
+        self._bytes, self._seconds = self._bytes * _FADING + nbytes, self._seconds * _FADING + seconds
+
+    @property
+    def is_fast(self) -> bool:
+        return self._bytes >= _FAST * self._seconds
+
+
+_link = _Link()
 
 
 def watch(call: Call, request: Watch) -> None:
@@ -47,12 +65,16 @@ def _connect(call: Call, files: AttemptFiles) -> socket.socket | None:
 
 
 def _send_output(call: Call, log: logfile.LogFile, position: int) -> int:
+    """A flood goes as it is unless the link is slow, since compressing costs several times as much as sending."""
     end = len(log)  # a job that never pauses must not keep its own state from being sent
     while position < end and not call.cancelled.is_set():
         chunks = log.read(position, _BATCH_BYTES)
         if not chunks:
             break
-        call.emit(News(position=position, count=len(chunks)), logfile.pack(chunks))
+        is_flood = sum(len(chunk[2]) for chunk in chunks) >= _FLOOD_BYTES
+        blob, began = logfile.pack(chunks, 0 if is_flood and _link.is_fast else 1), time.monotonic()
+        call.emit(News(position=position, count=len(chunks)), blob)
+        _link.note(len(blob), time.monotonic() - began)
         position += len(chunks)
     return position
 

@@ -19,7 +19,7 @@ from orchestrator.remote.ssh.target import Target
 from orchestrator.remote.ssh.transport import Transport
 
 _BROKEN = (paramiko.SSHException, OSError, EOFError, ValueError)
-_SILENCE_THAT_IS_DEATH = 1.5  # a living helper behind it speaks every second
+_SILENCE_THAT_IS_DEATH = 1.5  # in which it has not answered a ping either
 
 
 class Ssh:

@@ -56,6 +56,10 @@ class _Packets(Packetizer):
         elif self.answers and kind in (*_ANSWERS, common.MSG_SERVICE_ACCEPT, common.MSG_USERAUTH_BANNER):
             self.answers.put(kind)
             return common.MSG_IGNORE, message
+        elif (
+            kind == common.MSG_DEBUG
+        ):  # sshd sends these at every login, and Paramiko is slow to escape them for its log
+            return common.MSG_IGNORE, message
         return kind, message
 
 
