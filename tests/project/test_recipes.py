@@ -98,6 +98,7 @@ def test_no_shared_storage(make_cluster):
     play(cluster, start)
     assert all((host.home / "datasets/mine/train.jsonl").exists() for host in cluster)
     cluster["gpu01"].kill()
+    cluster.run(["ip", "route", "add", "unreachable", cluster["gpu01"].address("mgmt")]).expect()  # spares time-outs
     play(cluster, recover)
     assert list(cluster.cwd.glob("results/gpu03/output/checkpoint-*/done"))
 
