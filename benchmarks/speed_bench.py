@@ -24,7 +24,6 @@ GIVE_UP = 900
 @dataclass(frozen=True)
 class Sizes:
     hosts: int
-    few: int
     many: int
     writers: int
     lines: int
@@ -94,14 +93,12 @@ class Usage:
     seconds: float = 0
     cpu: float = 0
     megabytes: float = 0
-    threads: int = 0
-    descriptors: int = 0
     lines: int = 0
     head: bytes = b""
     seconds_to_mark: float | None = None
 
 
-def measure(controller, argv, mark=None, count_handles=False):
+def measure(controller, argv, mark=None):
     """Run a command to its end, with 1,024 descriptors, while reading its output as a terminal would."""
     argv, env, cwd = controller.command(["prlimit", "--nofile=1024", *argv])
     errors = controller.folder / "stderr"
@@ -111,8 +108,6 @@ def measure(controller, argv, mark=None, count_handles=False):
     limit = threading.Timer(GIVE_UP, os.killpg, (process.pid, signal.SIGKILL))
     limit.daemon = True
     limit.start()
-    if count_handles:
-        threading.Thread(target=_count_handles, args=(process, usage), daemon=True).start()
     with process.stdout:
         while data := process.stdout.read(1 << 16):
             usage.lines += data.count(b"\n")
@@ -127,14 +122,6 @@ def measure(controller, argv, mark=None, count_handles=False):
     assert not process.returncode, f"{argv} exited {process.returncode}\n{usage.head[-2000:]}\n{errors.read_text()}"
     usage.cpu, usage.megabytes = used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / MB
     return usage
-
-
-def _count_handles(process, usage):
-    with contextlib.suppress(OSError):
-        while process.returncode is None:
-            usage.threads = max(usage.threads, len(os.listdir(f"/proc/{process.pid}/task")))
-            usage.descriptors = max(usage.descriptors, len(os.listdir(f"/proc/{process.pid}/fd")))
-            time.sleep(0.05)
 
 
 def command_line(tool, cluster, command, hosts=None):

@@ -1,5 +1,6 @@
 """What is measured. Each row yields figures; each checks that the work was really done."""
 
+import os
 import re
 import shutil
 import time
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from tests.support import CHECKOUT, VENV_SETUP, wait_for
 
-from .speed_bench import MB, Figure, Goal, command_line, measure, write_training_log
+from .speed_bench import GIVE_UP, MB, Figure, Goal, command_line, measure, write_training_log
 from .speed_recovery import copy, restart
 
 CLOCK = ["date", "+started=%s.%N"]
@@ -26,28 +27,25 @@ def pick(taken, value):
 
 
 def launch(bench):
-    """A whole `orch up -- true`."""
-    cluster = bench.cluster(bench.sizes.hosts)
-    taken = bench.rounds(bench.tools(), lambda tool: measure(cluster, command_line(tool, cluster, ["true"])), factor=2)
-    work = f"`orch up -- true`, {len(cluster)} hosts"
-    yield Figure(
-        f"{work}: the controller's CPU", "s", pick(taken, lambda usage: usage.cpu), Goal(0.8, TUNED), Goal(0.5, TUNED)
-    )
-    yield Figure(
-        f"{work}: time, with every host's work on the same cores", "s", pick(taken, lambda usage: usage.seconds)
-    )
-
-
-def spread(bench):
-    """From the first host's start to the last one's."""
+    """A whole launch of a command that prints the time."""
     cluster = bench.cluster(bench.sizes.hosts)
 
     def take(tool):
-        times = start_times(measure(cluster, command_line(tool, cluster, CLOCK)), len(cluster))
-        return max(times) - min(times)
+        usage = measure(cluster, command_line(tool, cluster, CLOCK))
+        times = start_times(usage, len(cluster))
+        return usage.seconds, max(times) - min(times)
 
-    taken = bench.rounds(bench.tools(), take)
-    yield Figure(f"First to last start, {len(cluster)} hosts", "s", taken, Goal(1 / 40, "pdsh"), Goal(1 / 100, "pdsh"))
+    taken, work = bench.rounds(bench.tools(), take), f"{len(cluster)} hosts"
+    yield Figure(f"A launch on {work}, whose work shares the cores", "s", pick(taken, lambda sample: sample[0]))
+    yield Figure(f"First to last start, {work}", "s", pick(taken, lambda sample: sample[1]), None, Goal(1 / 10, TUNED))
+
+
+def cost(bench):
+    """The CPU time of the controller, with its children, for a whole `orch up -- true`."""
+    cluster, tools = bench.cluster(bench.sizes.hosts), bench.tools([TUNED, "paramiko"])
+    taken = bench.rounds(tools, lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).cpu, factor=3)
+    work = f"Controller CPU for `orch up -- true`, {len(cluster)} hosts"
+    yield Figure(work, "s", taken, Goal(0.8, TUNED), Goal(0.5, TUNED))
 
 
 def output(bench):
@@ -88,27 +86,22 @@ def first_step(bench):
     yield Figure("Command to first training step, 3 hosts", "s", taken, Goal(1.1, "pdsh"), Goal(1.0, "pdsh"))
 
 
-def _few_and_many(bench, command, **options):
-    cluster = bench.cluster(bench.sizes.many)
-    counts = (bench.sizes.few, bench.sizes.many)
-    taken = bench.rounds(counts, lambda n: measure(cluster, command_line("orch", cluster, command, n), **options))
-    return [taken[count] for count in counts]
-
-
 def scale(bench):
-    """Many hosts against few."""
-    few, many = _few_and_many(bench, ["true"])
-    peer = f"{bench.sizes.few} hosts"
-    taken = pick({"orch": many, peer: few}, lambda usage: usage.seconds)
-    yield Figure(f"`orch up -- true`, {bench.sizes.many} hosts", "s", taken, Goal(11, peer), Goal(8, peer))
+    """`orch up -- true` on many hosts: what each costs the controller, against a launch of the usual size."""
+    cluster, many, usual = bench.cluster(bench.sizes.many), bench.sizes.many, bench.sizes.hosts
+    taken = bench.rounds((many, usual), lambda n: measure(cluster, command_line("orch", cluster, ["true"], n)), most=1)
+    peer = f"{usual} hosts"
+    cpu = {name: [usage.cpu * 1000 / n for usage in taken[n]] for name, n in (("orch", many), (peer, usual))}
+    yield Figure(f"Controller CPU a node, {many} hosts", "ms", cpu, Goal(1, peer))
+    own = {"orch": taken[many]}
+    yield Figure(
+        f"Controller memory, {many} hosts", "MB", pick(own, lambda usage: usage.megabytes), Goal(300), Goal(150)
+    )
 
 
 def memory(bench):
-    """The controller's peak memory, with many hosts and with a big log (which is written once)."""
-    cluster, size = bench.cluster(bench.sizes.many), f"{bench.sizes.big_log // MB:,} MB"
-    taken = bench.rounds(["orch"], lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).megabytes)
-    yield Figure(f"Controller memory, {len(cluster)} hosts", "MB", taken, Goal(300), Goal(150))
-    controller, written = bench.big_run
+    """The controller's peak memory with a big log, which is written once."""
+    size, (controller, written) = f"{bench.sizes.big_log // MB:,} MB", bench.big_run
     read = measure(controller, ["orch", "logs"])
     assert read.lines == written.lines, f"orch stored {read.lines} of {written.lines} lines"
     for command, usage in (("up", written), ("logs", read)):
@@ -117,8 +110,8 @@ def memory(bench):
 
 
 def _cpu_seconds(pids):
-    tasks = (task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir())
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    """By each process's own clock, which counts its threads that have ended too."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
 def _percent_of_a_core(groups, seconds):
@@ -196,35 +189,23 @@ def round_trips(bench):
     yield Figure("Round trips of the whole command", "", pick(taken, lambda sample: sample[1]))
 
 
-def per_node(bench):
-    """What one more node costs the controller: the slope from few hosts to many."""
-    few, many = _few_and_many(bench, ["sleep", "1"], count_handles=True)
-    added = bench.sizes.many - bench.sizes.few
-    costs = [("cpu", "CPU", "ms", 1000), ("megabytes", "memory", "kB", 1000)]
-    for field, name, unit, factor in [*costs, ("threads", "threads", "", 1), ("descriptors", "descriptors", "", 1)]:
-        slopes = [(getattr(b, field) - getattr(a, field)) * factor / added for a, b in zip(few, many, strict=True)]
-        yield Figure(f"Controller {name} per node", unit, {"orch": slopes})
-
-
 def steady(bench):
-    """What one more node costs while a silent job runs: the following controller, and rank 0's supervisor."""
-    cluster, seconds = bench.cluster(bench.sizes.many), bench.sizes.idle / 6
-
-    def take(hosts):
-        job = cluster.spawn(*command_line("orch", cluster, ["echo ready; exec sleep 86400"], hosts)[1:])
-        job.wait_for_output("ready", count=hosts)
-        time.sleep(3)
-        hub = [process.pid for process in cluster[0].processes() if process.name == "orch-supervisor"]
-        used = _percent_of_a_core([[job.pid], hub], seconds)
-        job.interrupt()
-        job.wait()
-        return used
-
-    taken, added = bench.rounds((bench.sizes.few, bench.sizes.many), take), bench.sizes.many - bench.sizes.few
-    for place, who in enumerate(("Following controller", "Rank 0's supervisor")):
-        slopes = [(b[place] - a[place]) / added for a, b in zip(*taken.values(), strict=True)]
-        yield Figure(f"{who}, CPU per node", "% of a core", {"orch": slopes})
+    """What a silent job on many hosts costs the controller that follows it, and rank 0's supervisor."""
+    cluster = bench.cluster(bench.sizes.many)
+    job = cluster.spawn(*command_line("orch", cluster, ["echo ready; exec sleep 86400"])[1:])
+    job.wait_for_output("ready", count=len(cluster), timeout=GIVE_UP)
+    time.sleep(bench.sizes.idle / 2)
+    hub = [process.pid for process in cluster[0].processes() if process.name == "orch-supervisor"]
+    controller, rank_0 = _percent_of_a_core([[job.pid], hub], bench.sizes.idle)
+    threads, descriptors = (len(os.listdir(f"/proc/{job.pid}/{name}")) for name in ("task", "fd"))
+    job.interrupt()
+    job.wait(GIVE_UP).expect(130)
+    work = f"A silent job on {len(cluster)} hosts"
+    yield Figure(f"{work}: the controller's CPU", "% of a core", {"orch": [controller]})
+    yield Figure(f"{work}: the controller's threads", "", {"orch": [threads]})
+    yield Figure(f"{work}: the controller's descriptors", "", {"orch": [descriptors]})
+    yield Figure(f"{work}: the CPU of rank 0's supervisor", "% of a core", {"orch": [rank_0]})
 
 
-_GOALS = (launch, spread, output, first_step, supervisor, startup, copy, restart, tail, scale, memory)
-ROWS = {row.__name__.replace("_", "-"): row for row in (*_GOALS, round_trips, per_node, steady)}
+_ROWS = (cost, launch, output, first_step, supervisor, startup, copy, restart, tail, memory, round_trips, scale, steady)
+ROWS = {row.__name__.replace("_", "-"): row for row in _ROWS}
