@@ -53,3 +53,7 @@ def pci_path(device: str) -> tuple[str, ...]:
         return ()
     steps = os.path.realpath(device).split("/")
     return tuple(step for step in steps if step.count(":") == 2 or (step.startswith("pci") and ":" in step))
+
+
+def boot_id() -> str:
+    return text("/proc/sys/kernel/random/boot_id")

@@ -1,7 +1,7 @@
 """The process beside a supervisor that keeps each checkpoint on two disks, and fetches one for a restart in place.
 
-Rank 0's leads. It asks every disk what it has, seals the newest whole checkpoint, and has each disk copy the part of
-the one before it. It is a process of its own, at low priority, so that neither its work nor its faults reach the job.
+It is a process of its own, at low priority, so that neither its work nor its faults reach the job. Rank 0's also runs
+the `Leader`.
 """
 
 from __future__ import annotations
@@ -11,48 +11,24 @@ import json
 import os
 import socket
 import threading
-import time
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import replace
 from queue import Empty, SimpleQueue
-from typing import Any, Dict, Iterator, List, Mapping, Optional, TypeVar
+from typing import Any, Iterator, Mapping, TypeVar
 
 from .. import peers
 from ..convert import dumps, from_json
 from ..files import batches, trees
 from ..files.inflow import Inflow
-from ..frozen import frozen
 from ..protocol import Refusal
-from ..protocol.checkpoints import Copying, Errand, Holding, Seal
+from ..protocol.checkpoints import AskCopier, Copying, Errand, Resumption, Seal
 from ..protocol.runs import Checkpoint, CopierNews, CopierOrder, Spec
-from ..protocol.transfers import Wants
 from ..threads import in_background
 from . import choice, disk, names
+from .leader import Leader, in_words
 
 T = TypeVar("T")
-_LOOK_EVERY, _LOOK_A_DISK, _AFTER_TROUBLE = 0.5, 0.05, 3.0
-_WATCHED = 3  # of the newest checkpoints
 _PATIENCE = 600.0  # for a peer's answer that brings no bytes, as when its disk hangs
-
-
-@frozen
-class _Ask:
-    """From one copier to another. It asks for one thing."""
-
-    look: int = 0
-    keep: Optional[Seal] = None  # noqa: UP045
-    settle: Optional[Seal] = None  # noqa: UP045
-    resume: int = 0  # the attempt
-    read: Wants = field(default_factory=list)
-    rank: int = 0  # with `resume`: who asks
-    follow: int = 0  # with `read`: the attempt for which the peer may itself still be fetching the files
-
-
-@frozen
-class _Resume:
-    seal: Optional[Seal]  # noqa: UP045
-    errands: List[Errand]  # noqa: UP006
-    follows: Dict[str, int]  # by path, a rank that fetches the same file, and passes it on  # noqa: UP006
 
 
 class Copier:
@@ -63,9 +39,7 @@ class Copier:
         self._rank, self._nodes, self._supervisor = spec.rank, spec.nodes, supervisor
         self._places: tuple[tuple[str, int], ...] = ()
         self._news, self._telling = CopierNews(), threading.Lock()
-        self._running, self._leading = threading.Event(), threading.Lock()
-        self._safe: Seal | None = None
-        self._resumes: tuple[int, dict[int, _Resume]] = (0, {})
+        self._leader = Leader(self._series, self._disks, self._nodes, self._ask)
         self._inflow: tuple[int, Inflow | None] = (0, None)
         self._changed = threading.Condition()
         peers.Server(listener, self._credentials, self._answer, yields=True)
@@ -73,11 +47,11 @@ class Copier:
     def run(self) -> None:
         """Until the supervisor has gone."""
         if self._rank == 0:
-            in_background(self._lead)
+            in_background(self._leader.run, lambda trouble: self._tell(trouble=trouble))
         while message := self._supervisor.recv(1 << 20):
             order = from_json(CopierOrder, json.loads(message))
             self._places = order.places or self._places
-            self._running.clear() if order.resume or order.succeeded else self._running.set()
+            self._leader.is_running.clear() if order.resume or order.succeeded else self._leader.is_running.set()
             if order.resume:
                 in_background(self._resume, order.resume)
             if order.succeeded:
@@ -89,81 +63,14 @@ class Copier:
             if news != self._news:
                 self._supervisor.send(dumps(self._news))
 
-    # Rank 0's part
-
-    def _lead(self) -> None:
-        while self._running.wait():
-            began = time.monotonic()
-            try:
-                with self._leading:
-                    if not self._running.is_set():  # files that are being fetched would pass for the job's own
-                        continue
-                    holdings = self._survey(_WATCHED)
-                    pause = max(_LOOK_EVERY, _LOOK_A_DISK * len(self._disks), 10 * (time.monotonic() - began))
-                    self._secure(choice.choose(self._series, holdings))
-            except Exception as error:
-                self._tell(trouble=_in_words(error))
-                pause = _AFTER_TROUBLE
-            time.sleep(min(pause, 60.0))
-
-    def _survey(self, newest: int) -> dict[int, Holding]:
-        return self._each(_Ask(look=newest), Holding)
-
-    def _secure(self, found: choice.Choice) -> None:
-        if found.seal and found.seal != self._safe:
-            self._each(_Ask(keep=found.seal), type(None))
-            self._each(_Ask(settle=found.seal), type(None))
-            self._safe = found.seal
-        passed = list(found.passed.items())[_WATCHED - 1 :]  # the newest may just be unfinished
-        self._tell(trouble="".join(f"{name}: {flaw}" for name, flaw in passed[:1]))
-
-    def _decide(self, attempt: int) -> dict[int, _Resume]:
-        with self._leading:
-            if self._resumes[0] != attempt:
-                self._running.clear()
-                holdings = self._survey(disk.NEWEST)
-                found = choice.choose(self._series, holdings)
-                if not found.seal and (found.lost or (self._series.layout and len(found.passed) > 1)):
-                    name = found.lost or next(iter(found.passed))
-                    raise Refusal(f"there is no whole checkpoint; {name}: {found.passed[name]}")
-                seal = found.seal and choice.resumed(found.seal, False)
-                errands = choice.errands(self._series, seal, holdings) if seal else {}
-                resumes = {}
-                latest: dict[Errand, int] = {}
-                for rank in sorted({*self._disks, *range(len(self._nodes))}):
-                    own = errands.get(rank, [])
-                    resumes[rank] = _Resume(seal, own, {each.path: latest[each] for each in own if each in latest})
-                    latest.update(dict.fromkeys(own, rank))
-                self._resumes = attempt, resumes
-            return self._resumes[1]
-
-    def _each(self, request: _Ask, kind: type[T]) -> dict[int, T]:
-        answers: SimpleQueue[tuple[int, Any]] = SimpleQueue()
-
-        def ask(rank: int) -> None:
-            try:
-                answers.put((rank, self._ask(rank, request, kind)))
-            except Exception as error:
-                answers.put((rank, Refusal(f"{self._nodes[rank]}: {_in_words(error)}")))
-
-        for rank in self._disks:
-            in_background(ask, rank)
-        found = dict(answers.get() for _ in self._disks)
-        for answer in found.values():
-            if isinstance(answer, Refusal):
-                raise answer
-        return dict(sorted(found.items()))
-
-    # Every node's part
-
-    def _ask(self, rank: int, request: _Ask, kind: type[T]) -> T:
+    def _ask(self, rank: int, request: AskCopier, kind: type[T]) -> T:
         if rank == self._rank:
             return self._work(request)  # type: ignore[no-any-return]
         answers = [event for event, _ in peers.ask(self._places[rank], self._credentials, request) if event]
         return from_json(kind, answers[0][0])
 
     def _answer(self, message: Any) -> Iterator[tuple[Any, bytes]]:
-        request = from_json(_Ask, message)
+        request = from_json(AskCopier, message)
         if request.read:
             yield from batches.pack(self._blocks(path, start, request.follow) for path, start in request.read)
             return
@@ -173,7 +80,7 @@ class Copier:
             try:
                 outcome.put([self._work(request)])
             except Exception as error:
-                outcome.put(Refusal(_in_words(error)))
+                outcome.put(Refusal(in_words(error)))
 
         in_background(work)
         for waited in itertools.count():
@@ -187,7 +94,7 @@ class Copier:
                 raise Refusal("its disk does not answer")
             yield None, b""
 
-    def _work(self, request: _Ask) -> Any:
+    def _work(self, request: AskCopier) -> Any:
         seal = request.keep or request.settle
         if seal:
             self._check(seal)
@@ -198,7 +105,7 @@ class Copier:
             saved = max(stamp.mtime for files in request.settle.parts.values() for stamp in files.values())
             self._tell(checkpoint=Checkpoint(f"{self._series.seen_as}/{request.settle.name}", saved, self._kept))
         elif request.resume:
-            return self._decide(request.resume)[request.rank]
+            return self._leader.resumption(request.resume, request.rank)
         else:
             return disk.look(self._series, request.look)
         return None
@@ -261,7 +168,7 @@ class Copier:
 
     def _resume(self, attempt: int) -> None:
         try:
-            resume = self._ask(0, _Ask(resume=attempt, rank=self._rank), _Resume)
+            resume = self._ask(0, AskCopier(resume=attempt, rank=self._rank), Resumption)
             if resume.seal:
                 self._check(resume.seal)
                 self._check(replace(resume.seal, parts={0: {each.path: each.stamp for each in resume.errands}}))
@@ -276,7 +183,7 @@ class Copier:
             )
         except Exception as error:
             self._offer(attempt, None)
-            self._tell(attempt=attempt, refusal=_in_words(error))
+            self._tell(attempt=attempt, refusal=in_words(error))
 
     def _offer(self, attempt: int, inflow: Inflow | None) -> None:
         with self._changed:
@@ -289,12 +196,8 @@ class Copier:
         ):
             places = {each.path: each.path if follow else each.place for each in group}
             wants = inflow.wants(places)
-            request = _Ask(read=[(places[path], start) for path, start in wants], follow=follow)
+            request = AskCopier(read=[(places[path], start) for path, start in wants], follow=follow)
             for pieces, blob in peers.ask(self._places[rank], self._credentials, request):
                 inflow.take(wants, pieces, blob)
             if inflow.wants(places):
                 raise Refusal(f"{self._nodes[rank]} sent only a part")
-
-
-def _in_words(error: Exception) -> str:
-    return (str(error) if isinstance(error, (Refusal, peers.Broken, OSError)) else repr(error))[:300]

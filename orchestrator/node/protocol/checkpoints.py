@@ -6,7 +6,7 @@ from typing import Dict, List, NamedTuple, Optional, Tuple
 from ..frozen import frozen
 from . import Question
 from .commands import Container
-from .transfers import Credentials
+from .transfers import Credentials, Wants
 
 
 class Stamp(NamedTuple):
@@ -83,6 +83,28 @@ class Copying:
     series: Series
     start: Start
     credentials: Credentials
+
+
+@frozen
+class AskCopier:
+    """From one node's copier to another's. It asks for one thing."""
+
+    look: int = 0  # at so many of the newest
+    keep: Optional[Seal] = None
+    settle: Optional[Seal] = None
+    resume: int = 0  # the attempt
+    rank: int = 0  # with `resume`: who asks
+    read: Wants = field(default_factory=list)
+    follow: int = 0  # with `read`: the attempt for which the peer may itself still be fetching the files
+
+
+@frozen
+class Resumption:
+    """What one node is to fetch for a restart in place."""
+
+    seal: Optional[Seal]
+    errands: List[Errand]
+    follows: Dict[str, int]  # by path, a rank that fetches the same file, and passes it on
 
 
 @frozen

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Sequence
 
-from .. import clock, ranges
+from .. import clock, ranges, sysfs
 from ..convert import dumps, from_json
 from ..protocol import Refusal
 from ..protocol.runs import (
@@ -98,7 +98,7 @@ class SupervisorDriver:
             "port": self._links.port,
             "copier_port": process.copier.port if process.copier else 0,
             "folder": files.folder,
-            "boot": kernel.boot_id(),
+            "boot": sysfs.boot_id(),
             "kernel": (),
             "supervisor": (os.getpid(), processes.start_time(os.getpid())),
             "shell": (shell.pid, shell.started),

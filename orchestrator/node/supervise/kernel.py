@@ -29,10 +29,6 @@ _LOOKS_BACK = 1800.0  # the longest that torch waits in a collective, unless tol
 _PATIENCE, _MOST_OF_A_KIND = 2.0, 3
 
 
-def boot_id() -> str:
-    return sysfs.text("/proc/sys/kernel/random/boot_id")
-
-
 def in_log(text: str, since: float, devices: Sequence[str]) -> list[KernelEvent]:
     links = "|".join(re.escape(name.partition(":")[0]) for name in devices)
     patterns = [*_PATTERNS, *[(Trouble.LINK, rf"(?<![\w.-])(?:{links})\b.*\b[Ll]ink (?:is )?[Dd]own")] * bool(links)]

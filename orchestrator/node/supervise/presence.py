@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Iterator, Sequence
 
+from .. import sysfs
 from ..convert import dumps, from_json
 from ..protocol import Refusal
 from ..protocol.runs import FINAL, Cause, NodeState, Order, Reason, Report, Sequel, Verb, Where
 from ..runtime import processes
 from ..threads import within
-from . import kernel, logfile, store
+from . import logfile, store
 from .store import AttemptFiles
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def without_supervisor(files: AttemptFiles) -> Report:
     saved = replace(saved, sequel=Sequel.NONE) if saved.sequel is Sequel.POSSIBLE else saved
     if saved.state in FINAL:
         return saved
-    boot = kernel.boot_id()
+    boot = sysfs.boot_id()
     rebooted = saved.boot not in ("", boot)
     saved = replace(saved, state=NodeState.UNKNOWN, lost=True, absent=not exists, boot=boot, rebooted=rebooted)
     return replace(saved, processes=count(files.marker, saved))
@@ -143,7 +144,7 @@ def end(files: AttemptFiles, cause: Cause, grace: float | None, force: bool = Fa
         which = f"process {', '.join(map(str, survivors))}" if survivors else "its container"
         raise Refusal(f"{which} survives KILL", "It is stuck in a driver or on a disk; reboot the node.")
     if unrecorded:
-        rebooted = saved.boot not in ("", kernel.boot_id())
+        rebooted = saved.boot not in ("", sysfs.boot_id())
         saved = replace(saved, state=NodeState.STOPPED, cause=cause, lost=True, frozen=bool(adopted), rebooted=rebooted)
     if saved.survivors or (unrecorded and not ask(files)):
         with suppress(OSError):
