@@ -36,13 +36,15 @@ def source_of(path: str, node: Session | None) -> Source:
     return Source([entry for _, entry in listed], [place for place, _ in listed], node)
 
 
-def copy(fleet: Fleet, source: Source, destination: str, addresses: Addresses, reporter: Reporter) -> Outcomes[Written]:
+def copy(
+    fleet: Fleet, path: str, source: Source, destination: str, addresses: Addresses, reporter: Reporter
+) -> Outcomes[Written]:
     if outside := [
         entry.path for entry in source.entries if entry.kind == trees.LINK and not trees.stays_inside(entry)
     ]:
         words = f"{count(len(outside), 'link')}, such as {outside[0]}, will point outside the copy"
         reporter.warn(words, "Copy a folder that holds their targets too.")
-    if _is_renamed(fleet, source, destination):
+    if not _means_inside(path) and _is_renamed(fleet, source, destination):
         destination, name = posixpath.split(destination)
         source = replace(source, entries=[source.entries[0]._replace(path=name)])
     with reporter.phase("Copying"):

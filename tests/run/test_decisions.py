@@ -4,7 +4,19 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.inventory.model import Job
-from orchestrator.node.protocol.runs import DOWN, Cause, NodeState, Reason, Report, Rules
+from orchestrator.node.protocol.runs import (
+    DOWN,
+    Cause,
+    Holdings,
+    KnownAttempt,
+    Manifest,
+    NodeState,
+    Reason,
+    Report,
+    Rules,
+    Sequel,
+)
+from orchestrator.run import fencing
 from orchestrator.run.notices import Notices
 from orchestrator.run.states import most_missed, run_state, updated
 from orchestrator.run.view import AttemptView
@@ -70,3 +82,15 @@ def test_a_cut_off_node_that_speaks_first_gets_rank_0_no_warning():
         view.reports[witness] = report("running", started=1.0, silent=(missed,))
         notices.review(view, now)
     assert warnings == ["b: silent; the other nodes do not hear it"]
+
+
+def test_a_controller_makes_an_attempt_only_once_a_restart_in_place_is_ruled_out():
+    def answer(number, generation):
+        manifest = Manifest("run", 0, number, 0, ("a", "b"), None, None, generation)
+        return {"a": Holdings([KnownAttempt("run", number, manifest, Report())], 0, 0)}
+
+    assert [fencing.is_overtaken(1, answer(*known), 7) for known in ((1, 7), (2, 7), (2, 0))] == [False, True, False]
+    undecided = dict.fromkeys("ab", report("failed", sequel=Sequel.POSSIBLE))
+    assert fencing.may_be_overtaken(undecided, ["spare"])
+    assert not fencing.may_be_overtaken(undecided, ["b"])
+    assert not fencing.may_be_overtaken({**undecided, "b": report("failed")}, ["spare"])

@@ -74,7 +74,6 @@ BUGS = {
     ),
     "the nodes restart while one is stopping": ("P2", RollCall, "_decide", "roll.standing in _ENDED", "True"),
     "a controller that hangs up is gone": ("restarts", RollCall, "release", "if self._failed", "if False"),
-    "the controller overlooks a restart in place": ("P2", fencing, "is_overtaken", "known.number > number", "False"),
     "a claim must cover another to clash": ("once", turns, "holders", "set(held) & set", "set(held) >= set"),
     "the last goes first": ("order", turns, "ahead", "< (arrival, run)", "> (arrival, run)"),
     "every ticket holds up every other": ("served", turns, "ahead", "< (arrival, run)", "!= (arrival, run)"),

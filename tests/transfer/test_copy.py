@@ -98,6 +98,7 @@ def test_nodes_that_cannot_reach_each_other_get_it_from_the_controller(make_clus
     [
         (["tree", "to"], {"tree/a": "1", "tree/sub/b": "2"}),
         (["tree/", "to"], {"a": "1", "sub/b": "2"}),
+        (["tree/sub/", "to"], {"b": "2"}),
         (["tree/a", "to/c"], {"c": "1"}),
         (["gpu01:from/sub", "to/"], {"sub/b": "2"}),
     ],

@@ -32,7 +32,7 @@ def command(
     accept_new: options.AcceptNew = False,
     ask_pass: options.AskPass = False,
 ) -> None:
-    """Copy a file or folder to every node. The nodes pass it on, so many take as long as one.
+    """Copy a file or folder to every node. The nodes pass it on, so many take about as long as one.
 
     As in rsync, a last slash on SOURCE means what is inside. What a node has already is not sent again, and an
     interrupted copy continues.
@@ -58,7 +58,7 @@ def command(
             raise NotReady(words, problems=reached.errors.values())
         listed = listed or source_of(path, reached.results[origin.name] if origin else None)
         network = cache(partial(addresses, Fleet(reached.results.values()), console.reporter))
-        outcomes = copy(fleet, listed, destination, network, console.reporter)
+        outcomes = copy(fleet, path, listed, destination, network, console.reporter)
     errors = reached.errors | outcomes.errors
     if as_json:
         rows = [_to_json(each.name, outcomes.results.get(each.name), errors.get(each.name)) for each in chosen]

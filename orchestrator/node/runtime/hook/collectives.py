@@ -187,7 +187,9 @@ def _kind(entry: Any) -> tuple[str, int]:
 
 def watch(send: Callable[[str], None]) -> None:
     if not any(name in os.environ for name in _SIZES):
-        os.environ[_SIZES[1]] = "256"  # older versions record nothing unasked, and newer ones eight times as much
+        version = getattr(sys.modules.get("torch.version"), "__version__", "").split(".")[:2]
+        deprecates_old = [int(part) for part in version if part.isdigit()] >= [2, 13]
+        os.environ[_SIZES[not deprecates_old]] = "256"  # old versions record nothing unasked, and new ones 2,000
     watchers = [RankWatcher(send)]
 
     def in_forked_child() -> None:
