@@ -36,7 +36,6 @@ class Sizes:
 
 FULL = Sizes(
     hosts=64,
-    few=20,
     many=500,
     writers=8,
     lines=2_000_000,
@@ -48,7 +47,6 @@ FULL = Sizes(
 )
 QUICK = Sizes(
     hosts=3,
-    few=2,
     many=6,
     writers=3,
     lines=30_000,
