@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Iterable
@@ -46,6 +45,8 @@ def shortened(text: str, room: int) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """`Did you mean "x"?`, or nothing when no known word is close."""
+    import difflib
+
     close = difflib.get_close_matches(word, list(known), n=1)
     return f'Did you mean "{close[0]}"?' if close else ""
 

@@ -158,9 +158,10 @@ def orch(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # at the usual 700, collecting takes a tenth of a command's time
+    gc.set_threshold(200_000)  # at the usual 700, collecting takes a tenth of a command's time
     sys.setswitchinterval(0.05)  # every thread that waits for the GIL wakes this often, and there are hundreds
     one_core.is_allowed = True
+    bytes(8 << 20)  # once glibc has freed a block so large, it keeps smaller ones, and does not map each afresh
     atexit.register(gc.freeze)  # and there is nothing worth collecting on the way out
     sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]  # optional for Paramiko, and a third of its import
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -29,7 +29,7 @@ class Watcher:
     def feed(self, node: str, block: bytes) -> list[tuple[str, str]]:
         """The (message, fix) pairs that these whole lines give rise to. Each kind is given once."""
         self._read[node] = self._read.get(node, 0) + len(block)
-        if self._read[node] - len(block) > _START_UP:  # a loss that is NaN stays so, and will end a later block too
+        if self._read[node] - len(block) > _START_UP:
             block = block[-_END_OF_A_FLOOD:]
         warnings = []
         for kind, check in (("sockets", self._sockets), ("nan-loss", self._nan), ("never-formed", self._alone)):
@@ -44,7 +44,7 @@ class Watcher:
         return None
 
     def _nan(self, node: str, block: bytes) -> str | None:
-        for line in _lines_with(_NAN, block):
+        for line in _lines_with(_NAN, block[-_END_OF_A_FLOOD:]):  # a loss that is NaN stays so
             loss = loss_in(line)
             if loss is not None and not math.isfinite(loss):
                 return f"{node}: the loss is {'NaN' if math.isnan(loss) else 'infinite'}"

@@ -11,6 +11,7 @@ import socket
 from dataclasses import replace
 
 from . import ranges, sockets
+from .hardware import probes
 from .protocol import Refusal
 from .protocol.runs import RESTART, SUPERSEDED, Arm, Report, Sequel, Spec, Where
 from .rpc.helper import Call
@@ -33,6 +34,7 @@ def arm(call: Call, request: Arm) -> Report:
     earlier = within(DISK_PATIENCE, files.manifest)
     if earlier and earlier.generation == manifest.generation:
         return presence.report(files)
+    probes.close_all()
     claims.gpus(call, request.claim)
     claims.leave_queue()
     for other in known(call, where.node, where.run) if where.attempt > 1 else ():

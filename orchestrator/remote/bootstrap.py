@@ -7,6 +7,7 @@ import zlib
 from contextlib import suppress
 from functools import cache
 from glob import glob
+from itertools import chain
 from pathlib import Path
 from shlex import quote
 
@@ -43,19 +44,14 @@ def _texts() -> dict[str, str]:
 
 
 @cache
-def _sources() -> bytes:
-    return json.dumps(_texts()).encode()
-
-
-@cache
 def _bundle() -> bytes:
-    packed = zlib.compress(_sources())
+    packed = zlib.compress(json.dumps(_texts()).encode())
     return b"%d\n%s" % (len(packed), packed)
 
 
 @cache
 def _first_stage(state_dir: str | None) -> bytes:
-    digest = hashlib.sha256(_sources()).hexdigest()[:20]
+    digest = hashlib.sha256("\0".join(chain(*_texts().items())).encode()).hexdigest()[:20]
     return f"{_texts()['rpc/stage.py']}\nmain({digest!r}, {len(_texts())}, {state_dir!r})\n".encode()
 
 

@@ -10,11 +10,12 @@ nodes in rounds, each of which tells every node all that it should know, so a lo
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from math import inf
 
 from orchestrator.node import ranges
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import (
     DOWN,
     FINAL,
@@ -62,7 +63,7 @@ class Signal(Enum):
     LEAVE = auto()  # once the job has started, go without stopping it
 
 
-@dataclass
+@frozen
 class Launched:
     number: int
     reports: states.Reports
@@ -72,56 +73,56 @@ class Launched:
     announcement: str = ""
 
 
-@dataclass
+@frozen
 class Reported:
     node: str
     report: Report
     asked: float | None = None
 
 
-@dataclass
+@frozen
 class Missed:
     node: str
     reason: str
     confirmed: bool
 
 
-@dataclass
+@frozen
 class Swept:
     node: str
 
 
-@dataclass
+@frozen
 class Judged:
     summary: str = ""
     hopeless: bool = False
 
 
-@dataclass
+@frozen
 class Refused:
     problem: Problem
     unreachable: bool = False  # all that stands in the way is nodes that cannot be reached
     offline: bool = False  # and none can
 
 
-@dataclass
+@frozen
 class Tell:
     node: str
     orders: tuple[Order, ...]
 
 
-@dataclass
+@frozen
 class Sweep:
     node: str
     cause: Cause
 
 
-@dataclass
+@frozen
 class Say:
     message: str
 
 
-@dataclass
+@frozen
 class Blocked:
     """What keeps the next attempt from starting."""
 

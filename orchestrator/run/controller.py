@@ -41,7 +41,7 @@ from orchestrator.run.notify import Notifier
 from orchestrator.run.records import Attempt, Run
 from orchestrator.run.states import RunState
 
-_TICK = 0.5
+_TICK, _TICK_A_NODE, _SLOWEST = 0.5, 0.02, 4.0  # keeping the books takes longer with more nodes
 OVER = (Phase.DONE, Phase.LEFT)
 
 
@@ -148,7 +148,8 @@ class Controller:
         reviewed = 0.0
         try:
             while (waiters := self._handle_events()) is not None:
-                if waiters or self.machine.phase is not self._phase or time.monotonic() - reviewed >= _TICK:
+                is_due = time.monotonic() - reviewed >= min(max(_TICK, _TICK_A_NODE * len(self._mirrors)), _SLOWEST)
+                if waiters or self.machine.phase is not self._phase or is_due:
                     reviewed = time.monotonic()
                     self._keep_books()
                     with self._moved:

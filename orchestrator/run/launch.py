@@ -72,7 +72,8 @@ def connect(controller: Controller, options: LaunchOptions) -> tuple[Fleet, Shar
 
 
 def make_plan(fleet: Fleet, job: Job, options: LaunchOptions, shares: Shares, reporter: Reporter) -> Plan:
-    found = survey(fleet, job, probe=options.probe, template_env=prepare.check(job), reporter=reporter, shares=shares)
+    env = prepare.check(job)
+    found = survey(fleet, job, probe=options.probe, template_env=env, reporter=reporter, shares=shares, will_arm=True)
     report_warnings(found.plan, reporter)
     preflight(found.facts, found.plan, job, reporter)
     return found.plan

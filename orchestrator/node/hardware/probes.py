@@ -79,6 +79,11 @@ def close(call: Call, request: StopListening) -> None:
         _listeners.pop(request.token).shutdown(socket.SHUT_RDWR)  # this wakes `_serve`, and reaches a forked copy too
 
 
+def close_all() -> None:
+    for token in list(_listeners):
+        _listeners.pop(token).shutdown(socket.SHUT_RDWR)
+
+
 def _answer(link: socket.socket, token: str) -> Steps:
     question, answer = _halves(token)
     link.setblocking(False)

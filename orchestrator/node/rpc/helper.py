@@ -191,5 +191,6 @@ def ping(call: Call, request: Ping) -> None:
 
 def serve(state_dir: str) -> None:
     sys.setswitchinterval(0.05)  # on a busy node, threads that wait for the GIL would do little but wake
+    bytes(4 << 20)  # once glibc has freed a block so large, it keeps smaller ones, and does not map each afresh
     Helper(state_dir).serve()
     os._exit(0)

@@ -39,7 +39,8 @@ class Decoder:
             end = middle + blob_length
             if len(buffer) < end:
                 return
-            header, blob = bytes(buffer[_LENGTHS.size : middle]), bytes(buffer[middle:end])
+            with memoryview(buffer) as view:
+                header, blob = view[_LENGTHS.size : middle].tobytes(), view[middle:end].tobytes()
             del buffer[:end]
             try:
                 message = loads(header)

@@ -12,6 +12,7 @@ import struct
 
 ENTRY = struct.Struct("<dQB")
 STDOUT, STDERR, GAP = 1, 2, 3
+_PLAIN = b"="  # no stream of zlib's starts so
 MAX_CHUNK = 1 << 18
 RANK_STEP, MOST_RANKS = 4, 63  # the nth rank to be told apart has the first two streams again, plus n steps
 
@@ -53,7 +54,7 @@ class LogFile:
         if not entries:
             return []
         start = self.offset(first)
-        last = next((end for _, end, _ in entries if end - start >= size), max(end for _, end, _ in entries))
+        last = next((end for _, end, _ in entries if end - start >= size), 0) or max(end for _, end, _ in entries)
         data = _read(self.data_path, start, max(0, min(last - start, size + MAX_CHUNK)))
         chunks, cut = [], 0
         for time, end, stream in entries:
@@ -78,20 +79,22 @@ class LogFile:
         _write(self.index_path, position * ENTRY.size, b"".join(index))
 
 
-def pack(chunks: list[tuple[float, int, bytes]], level: int = 1) -> bytes:
+def pack(chunks: list[tuple[float, int, bytes]], compressed: bool = True) -> bytes:
     """Chunks as they travel: their entries, each with a length in place of an end, then their bytes."""
     import zlib
 
     index = [ENTRY.pack(time, len(data), stream) for time, stream, data in chunks]
-    return zlib.compress(b"".join(index + [chunk[2] for chunk in chunks]), level)
+    parts = index + [chunk[2] for chunk in chunks]
+    return zlib.compress(b"".join(parts), 1) if compressed else b"".join([_PLAIN, *parts])
 
 
 def unpack(blob: bytes, count: int) -> list[tuple[float, int, bytes]]:
     import zlib
 
-    raw = zlib.decompressobj().decompress(blob, 1 << 24)
-    chunks, cut = [], count * ENTRY.size
-    for time, length, stream in ENTRY.iter_unpack(raw[:cut]):
+    start = int(blob.startswith(_PLAIN))
+    raw = blob if start else zlib.decompressobj().decompress(blob, 1 << 24)
+    chunks, cut = [], start + count * ENTRY.size
+    for time, length, stream in ENTRY.iter_unpack(raw[start:cut]):
         chunks.append((time, stream, raw[cut : cut + length]))
         cut += length
     return chunks

@@ -13,7 +13,7 @@ from ..threads import within
 from . import logfile, presence, store
 from .store import AttemptFiles
 
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 18
 _BATCH_PAUSE = 0.02
 _FLOOD_BYTES, _FAST, _FADING = 1 << 16, 2e6, 0.95  # a batch; bytes a second; the weight of the past at each batch
 
@@ -72,7 +72,7 @@ def _send_output(call: Call, log: logfile.LogFile, position: int) -> int:
         if not chunks:
             break
         is_flood = sum(len(chunk[2]) for chunk in chunks) >= _FLOOD_BYTES
-        blob, began = logfile.pack(chunks, 0 if is_flood and _link.is_fast else 1), time.monotonic()
+        blob, began = logfile.pack(chunks, not (is_flood and _link.is_fast)), time.monotonic()
         call.emit(News(position=position, count=len(chunks)), blob)
         _link.note(len(blob), time.monotonic() - began)
         position += len(chunks)

@@ -66,7 +66,9 @@ class _Packets(Packetizer):
 class Transport(paramiko.Transport):
     def __init__(self, stream: Stream, target: Target, known: list[KnownHost]) -> None:
         socket_like: Any = stream
-        super().__init__(socket_like, default_window_size=_WINDOW, packetizer_class=_Packets)
+        super().__init__(
+            socket_like, default_window_size=_WINDOW, default_max_packet_size=1 << 17, packetizer_class=_Packets
+        )
         assert isinstance(self.packetizer, _Packets)
         self.stream, self._packets = stream, self.packetizer
         self.auth_timeout = None  # type: ignore[assignment]  # the attempt has the time limit
