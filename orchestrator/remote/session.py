@@ -61,7 +61,7 @@ class PendingCall(Generic[Reply]):
             silent = silent + step if heard == self._session.reads and not self._session.busy else 0.0
             heard = self._session.reads
             if silent >= patience:
-                self._session.close(f"no answer for {patience:g} s")
+                self._session.close(f"no answer for {patience:.0f} s")
             elif timeout is not None and waited >= timeout:
                 self.cancel()
                 raise NodeError(self._session.name, f"did not finish within {timeout:g} s")

@@ -17,6 +17,7 @@ from math import inf
 from orchestrator.node import ranges
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import (
+    ARMING_A_NODE,
     DOWN,
     FINAL,
     UNSTARTED,
@@ -36,7 +37,7 @@ from orchestrator.text import duration
 
 _QUICK_ROUND, _SLOWEST_ROUND, _SLOWEST_ROUND_IF_POSTING = 1.0, 10.0, 3.0
 _AWAY_AFTER = 5.0
-_SLOW_START = 2.5
+_GO_AGAIN = 1.5  # to a node that has not started by then
 _LEAD_A_NODE = 0.004  # "go" names a moment this much ahead for each node, so that the last has heard it by then
 _OTHER_PROBLEMS_WAIT = 2.0  # so that every node that cannot arm is named in one go
 _RECONNECT_WHILE_ARMING = 15.0
@@ -157,7 +158,7 @@ class Control:
         self.leaving = False
         self.posts = rules.notifies and not looks_on  # the notifications; if not, the supervisors do
         self.went: float | None = None
-        self._vouched = self._last_round = self._last_full_round = -inf
+        self._vouched = self._last_round = -inf
         self._next_round = self._deadline = self._refused_since = inf
         self._sweeping: set[str] = set()
         self._blocked: Problem | None = None
@@ -224,7 +225,7 @@ class Control:
         self._cause = self._blocked = None
         self.pauses = max(self.pauses, event.rules.pauses)
         self._next_round, self._deadline, self._refused_since = now + _QUICK_ROUND, inf, inf
-        self._last_full_round = now if event.addresses else -inf
+        self._last_round = now if event.addresses else -inf
 
     def _review(self, now: float) -> None:
         """One phase may lead straight to the next."""
@@ -245,7 +246,8 @@ class Control:
     def _arm(self, now: float) -> None:
         view = self.view
         waited = {name: now - max(absence.since, view.returned) for name, absence in view.absent.items()}
-        gone = {name for name, seconds in waited.items() if seconds > _RECONNECT_WHILE_ARMING}
+        limit = _RECONNECT_WHILE_ARMING + ARMING_A_NODE * len(view.reports)
+        gone = {name for name, seconds in waited.items() if seconds > limit}
         ended = {name for name, report in view.reports.items() if report.state not in UNSTARTED} - set(view.absent)
         armed = {name for name, report in view.reports.items() if report.state is NodeState.ARMED}
         if gone or ended:
@@ -402,7 +404,7 @@ class Control:
     def _round(self, now: float) -> None:
         """Finished nodes are asked too: their answers show that it is not this machine that is cut off.
 
-        While all is well, every node is asked only now and then, and in between only those that wait for "go".
+        While all is well, they are asked only now and then.
         """
         view, alive = self.view, self._all_alive(now)
         done, is_judged = self._finished(), self.phase in (Phase.FENCING, Phase.BACKING_OFF)
@@ -410,14 +412,13 @@ class Control:
         go = self._go(now) if self.went is not None and not self._cause else None
         slowest = min(self.rules.silence_limit / 6, _SLOWEST_ROUND_IF_POSTING if self.posts else _SLOWEST_ROUND)
         is_troubled = self._cause or view.absent or any(each.silent or each.paused for each in view.reports.values())
-        is_held_up = go and now - (self.went or now) > _SLOW_START
-        all_armed = all(report.state is NodeState.ARMED for report in view.reports.values())
-        steady = not is_troubled and all(report.started for report in view.reports.values())
-        is_full = is_troubled or is_held_up or all_armed or now >= self._last_full_round + slowest
-        self._last_full_round = now if is_full else self._last_full_round
+        awaits_proof = self.phase is Phase.ARMING and all(r.state is NodeState.ARMED for r in view.reports.values())
+        pause = _QUICK_ROUND if is_troubled or awaits_proof else min(slowest, _GO_AGAIN + 2 * go.lead if go else inf)
+        steady = not is_troubled and self.phase is not Phase.ARMING
+        if now < self._last_round + pause and not (is_troubled or now == self.went):
+            self._next_round = self._last_round + pause if steady else now + _QUICK_ROUND
+            return
         for name, report in view.reports.items():
-            if not is_full and not (go and report.state is NodeState.ARMED):
-                continue
             orders: list[Order] = []
             if self._cause:
                 stop = Order(Verb.STOP, self._cause, force=self._stops > 1, takes_over=takes_over)
@@ -434,7 +435,7 @@ class Control:
                 orders.append(Order(Verb.OUTPUT))
             self._actions.append(Tell(name, () if self.looks_on else tuple(orders)))
         self._last_round = now
-        self._next_round = self._last_full_round + slowest if steady else now + _QUICK_ROUND
+        self._next_round = now + (pause if steady else _QUICK_ROUND)
 
     def _go(self, now: float) -> Order | None:
         reports = self.view.reports.values()

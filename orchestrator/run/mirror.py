@@ -21,7 +21,7 @@ from orchestrator.remote.session import PendingCall, Session
 from orchestrator.run.control import ControlEvent, Missed, Reported, Signal
 from orchestrator.run.records import Attempt
 
-_PATIENCE = 5.0
+_PATIENCE, _PATIENCE_A_NODE = 5.0, 0.02  # with hundreds, it may be this machine that is behind
 _CONNECT_SECONDS = 8.0
 _PARTING, _STALLED_OUTPUT = 2.0, 10.0
 
@@ -57,6 +57,7 @@ class NodeMirror:
         self.session: Session | None = None
         self.trouble = ""  # why its output does not arrive
         self._attempt, self._generation, self._connector, self._post = attempt, generation, connector, post
+        self._patience = _PATIENCE + _PATIENCE_A_NODE * len(attempt.names)
         self._arm: Arm | None = None
         self._offset: float | None = None
         self._orders: list[tuple[Order, ...]] = []
@@ -140,11 +141,11 @@ class NodeMirror:
 
     def _poll(self, session: Session) -> Report:
         poll = Poll(self._attempt.where(self.name), self._generation, self._orders.pop() if self._orders else ())
-        return session.submit(poll).result(patience=_PATIENCE)
+        return session.submit(poll).result(patience=self._patience)
 
     def _ask_to_arm(self, session: Session, arm: Arm) -> Report:
         try:
-            return session.submit(arm).result(patience=2 * _PATIENCE)
+            return session.submit(arm).result(patience=2 * self._patience)
         except Unreachable:
             raise
         except NodeError as error:

@@ -13,6 +13,7 @@ from .samples import Sample
 
 SILENT_AFTER = 6.0
 STALL_AFTER = 30.0
+ARMING_A_NODE = 0.2  # the limits on arming grow by this, as one controller has to get round to every node
 ATTEMPT, STEP = "918273645001", "918273645002"  # in the commands of `Again`, these stand for the numbers
 
 

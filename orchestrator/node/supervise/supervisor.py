@@ -18,6 +18,7 @@ from typing import Any, Union
 
 from ..protocol.ranks import Stall
 from ..protocol.runs import (
+    ARMING_A_NODE,
     FINAL,
     SILENT_AFTER,
     STALL_AFTER,
@@ -106,9 +107,10 @@ SupervisorAction = Union[Do, Send]
 class Supervisor:
     def __init__(self, nodes: tuple[str, ...], rank: int, rules: Rules, now: float, epoch: float) -> None:
         """`epoch` is the wall time at which `now` was 0."""
+        self._allowance = ARMING_A_NODE * len(nodes)
         sequel = Sequel.POSSIBLE if rules.restarts else Sequel.NONE
         self.report = Report(NodeState.ARMING, leased=rules.leased, sequel=sequel)
-        self.due = now if rules.in_place else now + ARMED_FOR
+        self.due = now if rules.in_place else now + ARMED_FOR + self._allowance
         self._nodes, self._name, self._rules, self._epoch = nodes, nodes[rank], rules, epoch
         self._gang = Gang(rank, len(nodes), rules)
         self._roll = RollCall(rank, nodes, rules, self._gang.interval)
@@ -116,7 +118,7 @@ class Supervisor:
         self._outcome: NodeState | None = None
         self._planned: dict[Do, float] = {}  # what is to be done to the job, and when
         self._done: set[Do] = set()
-        self._expiry = now + ARMED_FOR
+        self._expiry = now + ARMED_FOR + self._allowance
         self._next_beat = now if rules.in_place else inf
         self._ask_until = self._time_up = inf
         self._dismissed = False
@@ -240,7 +242,7 @@ class Supervisor:
             if not self._outcome:
                 self._stop(Cause(Reason.SIGNAL, self._name), now)
         elif event is Happened.UNWATCHED:
-            self._expiry = min(self._expiry, now + ARMED_UNWATCHED_FOR)
+            self._expiry = min(self._expiry, now + ARMED_UNWATCHED_FOR + self._allowance)
             self._roll.release()
         elif event is Happened.RESTARTED:
             self._roll.leave_for_next()
@@ -280,7 +282,7 @@ class Supervisor:
             self._owes_stall &= not order.posts
         self._owes_end &= not order.posted
         if order.do in (Verb.WAIT, Verb.STOP):
-            self._expiry = now + ARMED_FOR
+            self._expiry = now + ARMED_FOR + self._allowance
         if order.do is Verb.GO:
             self._go(order, now)
         elif order.do is Verb.OUTPUT:
