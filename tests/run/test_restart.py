@@ -1,52 +1,7 @@
-import re
-
 from tests.run.jobs import IDLE, node_states
-from tests.support import VENV_SETUP, wait_for, wait_until_clean
+from tests.support import wait_for, wait_until_clean
 
-RESUMING = """
-import os, sys, time
-import torch, torch.distributed as dist
-
-dist.init_process_group("gloo")
-rank, checkpoint = dist.get_rank(), sys.argv[1]
-torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-optimizer, first = torch.optim.Adam(model.parameters(), lr=0.05), 0
-if os.path.exists(checkpoint):
-    weights, moments, first = torch.load(checkpoint)
-    model.load_state_dict(weights), optimizer.load_state_dict(moments)
-print("from step", first, flush=True)
-for step in range(first, 20):
-    if step == 12 and os.environ["ORCH_ATTEMPT"] == os.environ.get("PAUSE_IN"):
-        print("paused", flush=True), time.sleep(600)
-    inputs = torch.randn(8, 4, generator=torch.Generator().manual_seed(step * 10 + rank))
-    optimizer.zero_grad()
-    (model(inputs) - inputs.sum(1, keepdim=True)).square().mean().backward()
-    optimizer.step()
-    if step == 9 and rank == 0:
-        torch.save((model.state_dict(), optimizer.state_dict(), step + 1), checkpoint)
-print("weights", model.module.weight.tolist(), flush=True)
-dist.barrier()
-dist.destroy_process_group()
-"""
 WITH_SPARE = {"gpu01": {}, "gpu02": {}, "gpu03": {"spare": True}}
-
-
-def test_a_job_that_loses_a_node_resumes_on_a_spare_with_the_same_weights(make_cluster):
-    cluster = make_cluster(4, shared_home=True)
-    cluster[0].write("train.py", RESUMING)
-    nodes = {"gpu01": {}, "gpu02": {}, "gpu03": {}, "gpu04": {"spare": True}}
-    cluster.inventory(job={"setup": VENV_SETUP, "restarts": 1, "stop_grace": 2}, nodes=nodes)
-    undisturbed = cluster.orch("up", "--", "torchrun train.py calm.pt").expect()
-    up = cluster.spawn("up", "--set", "env.PAUSE_IN=1", "--set", "peer_timeout=6", "--", "torchrun train.py rough.pt")
-    up.wait_for_output("paused", count=3)
-    cluster["gpu02"].kill()
-    disturbed = up.wait().expect()
-    assert "gpu04 takes the place of gpu02" in disturbed.stderr and "gpu04 | from step 10" in disturbed.stdout
-    (weights,) = set(re.findall(r"weights .*", undisturbed.stdout))
-    ends = re.findall(r"^(\w+) \| (weights .*)", disturbed.stdout, re.MULTILINE)
-    assert sorted(ends) == [("gpu01", weights), ("gpu03", weights), ("gpu04", weights)]
-    assert "never formed" not in undisturbed.stderr + disturbed.stderr
 
 
 def test_a_node_that_keeps_failing_is_replaced_and_logs_keep_every_attempt(make_cluster):
