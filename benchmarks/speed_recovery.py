@@ -1,6 +1,6 @@
 """The rows about moving data and restarting."""
 
-import os
+import filecmp
 import re
 import shutil
 
@@ -25,9 +25,8 @@ def copy(bench):
     """A large file to many hosts against one, with every link shaped to one rate."""
     cluster, size = _shaped(bench), bench.sizes.big_file
     sizes = {"orch": size, "rsync": size // RSYNC_SHARE}
-    contents = {tool: os.urandom(nbytes) for tool, nbytes in sizes.items()}
-    for tool, content in contents.items():
-        (cluster.cwd / tool).write_bytes(content)
+    for tool, nbytes in sizes.items():  # never in this process, whose peak memory its children would report as theirs
+        cluster.run(["sh", "-c", f"head -c {nbytes} /dev/urandom >{tool}"]).expect()
 
     def take(way):
         tool, hosts = way
@@ -36,7 +35,9 @@ def copy(bench):
         argv = ["orch", "copy", "orch", "got/", "-i", cluster.inventory(nodes=names)]
         seconds = measure(cluster, argv if tool == "orch" else ["sh", "-c", rsync]).seconds
         for host in cluster[:hosts]:
-            assert (host.home / "got" / tool).read_bytes() == contents[tool], f"{tool} did not reach {host.name}"
+            assert filecmp.cmp(host.home / "got" / tool, cluster.cwd / tool, shallow=False), (
+                f"{tool} did not reach {host.name}"
+            )
             shutil.rmtree(host.home / "got")
         return seconds
 

@@ -1,12 +1,13 @@
 """What an inventory means, once read. Precedence is already applied: each Node holds its final settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.commands import Container as Container
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     name: str
     host: str
@@ -28,18 +29,18 @@ class Node:
     spare: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Notify:
     url_from: str  # a variable of the controller's
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckpointPattern:
     path: str  # with a wildcard in its last part
     done: str | None = None  # the file in a checkpoint that is written last
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """The job's `workdir`, `env` and `nproc_per_node` are folded into each Node. Times are seconds; None is off."""
 
@@ -70,7 +71,7 @@ class Job:
     checkpoints: CheckpointPattern | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Cluster:
     nodes: tuple[Node, ...]  # in rank order, spares included
     job: Job = field(default_factory=Job)

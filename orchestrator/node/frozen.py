@@ -6,7 +6,9 @@ node. These classes share theirs.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import inspect
 from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +19,14 @@ else:
 
     def dataclass_transform(**options):
         return lambda function: function
+
+
+class _Signature:
+    """For `help` and `inspect`, worked out only when they ask."""
+
+    def __get__(self, instance: object, kind: Any) -> inspect.Signature:
+        fields = [(each.name, each.type, copy.copy(each)) for each in dataclasses.fields(kind)]
+        return inspect.signature(dataclasses.make_dataclass(kind.__name__, fields))
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -57,6 +67,8 @@ def frozen(kind: type[T]) -> type[T]:
         "__setattr__": refuse,
         "__delattr__": refuse,
     }
-    for name, method in methods.items():
+    for name, method in {**methods, "__signature__": _Signature()}.items():
         setattr(kind, name, method)
+    for flag in ("init", "repr", "eq", "frozen"):
+        setattr(made.__dataclass_params__, flag, True)
     return kind

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from orchestrator.errors import NotReady
 from orchestrator.node import convert
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.verbs import PortSettings
 
 PROVED, FAILED, UNPROVED = "proved", "failed", "unproved"
@@ -16,7 +17,7 @@ class Unconnected(NotReady):
     """No network joins all the nodes."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Caution:
     """Something is probably wrong, and orch goes on. The message names no node of `nodes`, so that equal ones fold."""
 
@@ -26,7 +27,7 @@ class Caution:
     topic: str = ""  # set where a health check can say the same
 
 
-@dataclass(frozen=True)
+@frozen
 class RdmaPort:
     """What is known of a port that was chosen, or that would have been."""
 
@@ -38,7 +39,7 @@ class RdmaPort:
     settings: PortSettings | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class NodePlan:
     name: str
     rank: int
@@ -74,7 +75,7 @@ class NodePlan:
         return int(value) if value.isdecimal() else len(self.gpus) or 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     nodes: tuple[NodePlan, ...]  # in rank order
     warnings: tuple[Caution, ...] = ()

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from orchestrator.node.frozen import frozen
+
 _TRIES = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     """How orch may get in. Without the callbacks it never asks anything."""
 
@@ -16,14 +18,14 @@ class Access:
     ask_trust: Callable[[Sequence[str]], bool] | None = None  # one line for each unknown host key -> trust them all?
 
 
-@dataclass(frozen=True)
+@frozen
 class NewHostKey:
     host: str
     kind: str
     fingerprint: str
 
 
-@dataclass(frozen=True)
+@frozen
 class LockedKey:
     path: str
     opens_with: Callable[[str], bool] = field(compare=False)

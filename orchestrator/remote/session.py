@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -85,7 +86,7 @@ class Session:
         self._pipe = pipe
         self._numbers = itertools.count(1)
         self._calls: dict[int, PendingCall[Any]] = {}
-        self._sending = threading.Lock()
+        self._sending, self._held = threading.Lock(), deque[bytes]()
         self._ended: str | None = None
         self._earliest, self._latest = -math.inf, math.inf
         self._decoder = wire.Decoder()
@@ -109,9 +110,16 @@ class Session:
         return (self._earliest + self._latest) / 2
 
     def submit(
-        self, request: Request[Reply, Event], blob: bytes = b"", on_event: Callable[[Event, bytes], None] | None = None
+        self,
+        request: Request[Reply, Event],
+        blob: bytes = b"",
+        on_event: Callable[[Event, bytes], None] | None = None,
+        with_next: bool = False,
     ) -> PendingCall[Reply]:
-        """`on_event` runs in the reading thread, so it must not wait for another reply."""
+        """`on_event` runs in the reading thread, so it must not wait for another reply.
+
+        `with_next` holds it back until another request goes, or `flush`, which saves a packet.
+        """
         kind, number = type(request), next(self._numbers)
         reply_type, event_type = kind.reply_and_event()
         hear = on_event and (lambda event, blob: on_event(self.read_as(event_type, event), blob))
@@ -119,7 +127,10 @@ class Session:
         self._calls[number] = call
         topic = kind.__module__.removeprefix(Request.__module__)
         try:
-            self.post({"id": number, "op": kind.op, "topic": topic, "type": kind.__name__, "fields": request}, blob)
+            message = {"id": number, "op": kind.op, "topic": topic, "type": kind.__name__, "fields": request}
+            self._held.append(wire.encode(message, blob))
+            if not with_next:
+                self.flush()
         except wire.FrameError as error:
             self._calls.pop(number).finish(error=NodeError(self.name, str(error)))
         if self._ended:
@@ -136,14 +147,18 @@ class Session:
             raise NodeError(self.name, f"the helper's answer is garbled ({error})") from None
 
     def post(self, message: dict[str, Any], blob: bytes = b"") -> None:
-        frame = wire.encode(message, blob)
+        self._held.append(wire.encode(message, blob))
+        self.flush()
+
+    def flush(self) -> None:
         with self._sending:
+            frames = b"".join([self._held.popleft() for _ in range(len(self._held))])
             _senders.add(self)
             if _watched.acquire(blocking=False):
                 in_background(_watch_senders)
             try:
-                if self.alive:
-                    self._pipe.send(frame)
+                if self.alive and frames:
+                    self._pipe.send(frames)
             except (OSError, EOFError):
                 self.close("the connection was lost")
             finally:

@@ -14,7 +14,7 @@ from orchestrator.text import decode, printable
 
 MAX_LINE = 16 << 20  # a longer one is shown in pieces
 STREAMS = {logfile.STDOUT: "stdout", logfile.STDERR: "stderr", logfile.GAP: "orch"}
-_READ_BYTES = 1 << 17
+_READ_BYTES = 1 << 18
 _INDEX_PAGE = 1 << 12
 _PLAIN = bytes([9, 10, *range(32, 127)])
 _PIECE, _LONGEST_ESCAPE = 1 << 18, 1 << 12

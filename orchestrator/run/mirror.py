@@ -131,8 +131,8 @@ class NodeMirror:
         if self._orders or not self._is_greeted:
             asked = clock.now()
             report = self._ask_to_arm(session, self._arm) if self._arm else self._poll(session)
-            self._arm, self._is_greeted = None, True
-            self._keep_watching(session)
+            is_armed_now, self._arm, self._is_greeted = bool(self._arm), None, True
+            self._keep_watching(session, is_armed_now)
             self._report(report, asked)
 
     @property
@@ -152,14 +152,16 @@ class NodeMirror:
             self._has_all = True
             return Report(NodeState.FAILED, problem=Problem(error.message, error.fix))
 
-    def _keep_watching(self, session: Session) -> None:
+    def _keep_watching(self, session: Session, is_armed_now: bool) -> None:
         if self._has_all or (self._watch and not self._watch.done()):
             return
         try:
             self._watch and self._watch.result()
         except Exception as error:
             self.trouble = "" if isinstance(error, Unreachable) else str(error)
-        self._watch = session.submit(Watch(self._attempt.where(self.name), self._position), on_event=self._hear)
+        self._watch = session.submit(
+            Watch(self._attempt.where(self.name), self._position, True, is_armed_now), on_event=self._hear
+        )
         self._watch.on_done = lambda: None if session.alive else self._wake()
 
     def _hear(self, news: News, blob: bytes) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
 from orchestrator.run import states
@@ -23,7 +24,7 @@ TAIL_BYTES = 1 << 15
 _TICKET_SECONDS = 60.0
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeStatus:
     name: str
     state: str  # starting, running, stopping, succeeded, failed, stopped or unknown
@@ -31,14 +32,14 @@ class NodeStatus:
     note: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class CodeStatus:
     digest: str
     commit: str | None  # this and `dirty` are None outside a git repository
     dirty: bool | None
 
 
-@dataclass(frozen=True)
+@frozen
 class StallStatus:
     node: str | None  # this, `rank` and `line` are None where no rank stands out
     rank: int | None
@@ -50,14 +51,14 @@ class StallStatus:
         return cls(stall.node, stall.rank, stall.seconds, stall.line) if stall else None
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckpointStatus:
     path: str
     age: int  # seconds since it was written
     kept: str  # copied: on two nodes; shared: on storage that all see; alone: on the job's only node
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     run: str
     name: str

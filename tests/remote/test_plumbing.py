@@ -1,4 +1,6 @@
 import dataclasses
+import inspect
+import pickle
 import subprocess
 import sys
 
@@ -43,6 +45,8 @@ def test_frozen_is_like_a_frozen_dataclass():
     sample = Sample("a", key="secret")
     assert repr(sample) == "Sample(name='a', more=())" and {sample} == {Sample("a")} != {Sample("b")}
     assert dataclasses.asdict(dataclasses.replace(sample, more=(1,))) == {"name": "a", "key": "secret", "more": (1,)}
+    assert list(inspect.signature(Sample).parameters) == ["name", "key", "more"]
+    assert pickle.loads(pickle.dumps(sample)) == sample
     for wrong in (Sample, lambda: Sample("a", other=1), lambda: Sample(1, 2, 3, 4)):
         with pytest.raises(TypeError):
             wrong()

@@ -478,6 +478,7 @@ class Watch(Request[None, News]):
     where: Where
     position: int
     follow: bool = True
+    is_armed_now: bool = False  # by this controller, which has its first report already
 
     @property
     def is_idle(self) -> bool:

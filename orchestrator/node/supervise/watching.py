@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from ..protocol.commands import StackDump
-from ..protocol.runs import FINAL, History, News, Peek, ReadStacks, Report, Stacks, Watch
+from ..protocol.runs import FINAL, History, News, NodeState, Peek, ReadStacks, Report, Stacks, Watch
 from ..rpc.helper import Call
 from ..threads import within
 from . import logfile, presence, store
@@ -41,7 +41,7 @@ def watch(call: Call, request: Watch) -> None:
     connection = _connect(call, files) if request.follow else None
     for news in presence.reports(connection) if connection else ():
         report = news or report
-        if news and news.state not in FINAL:
+        if news and news.state not in FINAL and not (request.is_armed_now and news.state is NodeState.ARMING):
             call.emit(News(news))
         position, before = _send_output(call, log, position), position
         if news and news.state in FINAL:
