@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from dataclasses import replace
 
 from . import ranges, sockets
 from .hardware import probes
 from .protocol import Refusal
-from .protocol.runs import RESTART, SUPERSEDED, Arm, Report, Sequel, Spec, Where
+from .protocol.runs import RESTART, SUPERSEDED, Arm, NodeState, Report, Sequel, Spec, Where
 from .rpc.helper import Call
 from .runtime import login
 from .supervise import claims, presence
@@ -21,6 +22,8 @@ from .supervise.attempts import is_forbidden, known
 from .supervise.presence import DISK_PATIENCE
 from .supervise.store import AttemptFiles
 from .threads import within
+
+_ARMS_WITHIN = 1.0
 
 
 def arm(call: Call, request: Arm) -> Report:
@@ -49,7 +52,13 @@ def arm(call: Call, request: Arm) -> Report:
             return SUPERSEDED
         within(DISK_PATIENCE, lambda: files.create(manifest))
         _fork_supervisor(call, files, request, listener)
-    return presence.ask(files, patience=150.0) or presence.without_supervisor(files)  # a container may be slow
+    report = presence.ask(files, patience=150.0)  # a container may be slow
+    is_quick = not (spec.environment.setup or spec.environment.container or spec.environment.packages)
+    deadline = time.monotonic() + _ARMS_WITHIN * is_quick  # then one reply says it all
+    while report and report.state is NodeState.ARMING and time.monotonic() < deadline:
+        time.sleep(0.005)
+        report = presence.ask(files)
+    return report or presence.without_supervisor(files)
 
 
 def _fork_supervisor(call: Call, files: AttemptFiles, request: Arm, listener: socket.socket) -> None:

@@ -131,8 +131,8 @@ class NodeMirror:
         if self._orders or not self._is_greeted:
             asked = clock.now()
             report = self._ask_to_arm(session, self._arm) if self._arm else self._poll(session)
-            is_armed_now, self._arm, self._is_greeted = bool(self._arm), None, True
-            self._keep_watching(session, is_armed_now)
+            is_starter, self._arm, self._is_greeted = bool(self._arm), None, True
+            self._keep_watching(session, is_starter, with_next=is_starter and report.state is NodeState.ARMED)
             self._report(report, asked)
 
     @property
@@ -152,7 +152,7 @@ class NodeMirror:
             self._has_all = True
             return Report(NodeState.FAILED, problem=Problem(error.message, error.fix))
 
-    def _keep_watching(self, session: Session, is_armed_now: bool) -> None:
+    def _keep_watching(self, session: Session, is_starter: bool, with_next: bool) -> None:
         if self._has_all or (self._watch and not self._watch.done()):
             return
         try:
@@ -160,7 +160,9 @@ class NodeMirror:
         except Exception as error:
             self.trouble = "" if isinstance(error, Unreachable) else str(error)
         self._watch = session.submit(
-            Watch(self._attempt.where(self.name), self._position, True, is_armed_now), on_event=self._hear
+            Watch(self._attempt.where(self.name), self._position, True, is_starter),
+            on_event=self._hear,
+            with_next=with_next,
         )
         self._watch.on_done = lambda: None if session.alive else self._wake()
 

@@ -478,7 +478,7 @@ class Watch(Request[None, News]):
     where: Where
     position: int
     follow: bool = True
-    is_armed_now: bool = False  # by this controller, which has its first report already
+    is_starter: bool = False  # its sender arms and starts the node, and the replies to that say enough until then
 
     @property
     def is_idle(self) -> bool:

@@ -38,11 +38,12 @@ _link = _Link()
 def watch(call: Call, request: Watch) -> None:
     files = AttemptFiles(call.state_dir, request.where)
     log, position, report = logfile.LogFile(files.folder), request.position, None
-    connection = _connect(call, files) if request.follow else None
+    connection, is_first = _connect(call, files) if request.follow else None, True
     for news in presence.reports(connection) if connection else ():
         report = news or report
-        if news and news.state not in FINAL and not (request.is_armed_now and news.state is NodeState.ARMING):
+        if news and news.state not in FINAL and not (is_first and request.is_starter and _is_told(news)):
             call.emit(News(news))
+        is_first = is_first and not news
         position, before = _send_output(call, log, position), position
         if news and news.state in FINAL:
             position = _send_rest(call, files, news, position)
@@ -51,6 +52,10 @@ def watch(call: Call, request: Watch) -> None:
     if not call.cancelled.is_set() and not (report and report.state in FINAL):
         report = presence.report(files)
         _send_rest(call, files, report, _send_output(call, log, position))
+
+
+def _is_told(report: Report) -> bool:
+    return report.state is NodeState.ARMING or (report.state is NodeState.RUNNING and report.exit_code is None)
 
 
 def _connect(call: Call, files: AttemptFiles) -> socket.socket | None:
