@@ -14,7 +14,14 @@ from orchestrator.run.view import AttemptView
 from tests.simulation.play import broken_promise, schedule
 
 SEEDS = range(2000)
-RARE = (744, 1648, 2950, 3125, 3419)  # tried first for the planted bugs, to save time; a new scenario only slows that
+RARE = (
+    418,
+    460,
+    601,
+    1740,
+    1946,
+    7651,
+)  # tried first for the planted bugs, to save time; a new scenario only slows that
 
 # The promise, and a mistake against it: in which function, what stands there, and what is put in its place.
 BUGS = {
