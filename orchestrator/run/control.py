@@ -219,7 +219,9 @@ class Control:
 
     def _begin(self, event: Launched, now: float) -> None:
         self._launch, self.number, self.rules = event, event.number, event.rules
+        returned = self.view.returned if event.rules.in_place else -inf
         self.view, self.problems = AttemptView(event.reports, event.rules, now), {}
+        self.view.returned = returned
         self.phase = Phase.ARMING if event.addresses else Phase.WATCHING
         self.went, self._vouched = (None, -inf) if event.addresses else (now, now)
         self._cause = self._blocked = None

@@ -64,8 +64,9 @@ class Promises:
         if cause.kind is Reason.HANG:
             quiet_since = max(min(job.started or inf for job in jobs), *(job.last_output for job in jobs))
             return now - quiet_since >= attempt.rules.hang_timeout - 0.1 or self._silence(attempt)
-        never_started = any(job.started is None for job in jobs)
-        return never_started or self._silence(attempt) >= attempt.rules.silence_limit - _LEASE_SLACK
+        starts = [inf if job.started is None else job.started for job in jobs]
+        late = inf if inf in starts else max(starts) - min(starts)  # a node that has not started is not heard either
+        return max(late, self._silence(attempt)) >= attempt.rules.silence_limit - _LEASE_SLACK or late == inf
 
     def _silence(self, attempt):
         """For how long its unfinished nodes have been disturbed."""

@@ -338,7 +338,7 @@ class Supervisor:
         self._actions += self._gang.stop(cause, now)
         self._set(cause=cause)
         self._roll.fail(now)
-        if cause.on_purpose or cause.kind is Reason.SIGNAL:
+        if cause.on_purpose or cause.kind in (Reason.SIGNAL, Reason.EXPIRED):
             self._roll.close()
         if self._outcome:
             return
