@@ -98,6 +98,11 @@ class Gang:
             self._relayed = beat.unheard
         return self._beats([rank], now) if rank < self.rank or newly_ended else []
 
+    def hear_of_success(self, rank: int, now: float) -> None:
+        """Every node has finished, and `rank` knows it."""
+        self.vouch(None, tuple(range(self._size)), now)
+        self._told.add(rank)
+
     def tick(self, now: float) -> list[Send]:
         """Once in each interval."""
         if not self._is_hub(now):

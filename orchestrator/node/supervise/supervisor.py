@@ -33,6 +33,7 @@ from ..protocol.runs import (
     Roll,
     Rules,
     Sequel,
+    Standing,
     Verb,
 )
 from .gang import LATE_AFTER, Gang, Send
@@ -269,7 +270,8 @@ class Supervisor:
             return
         self._roll.hear(rank, beat if isinstance(beat, Roll) else None, now)
         if isinstance(beat, Roll):
-            self._gang.vouch(None, tuple(range(len(self._nodes) * self._roll.succeeded)), now)
+            if beat.standing is Standing.SUCCEEDED:
+                self._gang.hear_of_success(rank, now)
             return
         if beat.cause:
             self._stop(beat.cause, now)
