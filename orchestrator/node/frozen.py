@@ -72,3 +72,10 @@ def frozen(kind: type[T]) -> type[T]:
     for flag in ("init", "repr", "eq", "frozen"):
         setattr(made.__dataclass_params__, flag, True)
     return kind
+
+
+def changed(value: T, **changes: Any) -> T:
+    """As `dataclasses.replace`, many times as fast, for a class with no `cached_property`."""
+    new = object.__new__(type(value))
+    vars(new).update(vars(value), **changes)
+    return new

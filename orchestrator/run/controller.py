@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 from orchestrator.errors import OrchError
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.node import clock
+from orchestrator.node.frozen import changed
 from orchestrator.node.protocol.runs import Arm, Cause, NodeState, Rules
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.session import Session
@@ -220,7 +220,7 @@ class Controller:
             reports = machine.view.reports
             if (machine.view, machine.view.changes) != self._saved:
                 self._saved = machine.view, machine.view.changes
-                self.attempt.save_states({name: replace(report, clock=None) for name, report in reports.items()})
+                self.attempt.save_states({name: changed(report, clock=None) for name, report in reports.items()})
         with suppress(OrchError, OSError):
             if machine.phase is Phase.ARMING:
                 pending = [name for name, report in reports.items() if report.state is not NodeState.ARMED]

@@ -16,7 +16,6 @@ from orchestrator.inventory.model import Job
 from orchestrator.node import ranges
 from orchestrator.node.convert import to_json
 from orchestrator.node.protocol.runs import Arm, ClaimGpus, Manifest, NodeState, Report, Rules, Spec
-from orchestrator.node.supervise.rollcall import following
 from orchestrator.plan.model import Plan
 from orchestrator.remote import images
 from orchestrator.remote.commands import job_environment
@@ -136,6 +135,8 @@ def arm_and_go(
 
 def take_up_next(controller: Controller, options: LaunchOptions) -> None:
     """Follows the attempt that the supervisors have made by themselves."""
+    from orchestrator.node.supervise.rollcall import following
+
     run, last = controller.run, controller.attempt
     attempt = Attempt(run, last.number + 1)
     if run.latest.number < attempt.number:

@@ -8,10 +8,10 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from orchestrator.errors import NodeError, OrchError, Unreachable
 from orchestrator.node import clock
+from orchestrator.node.frozen import changed
 from orchestrator.node.protocol import Ping
 from orchestrator.node.protocol.runs import FINAL, Arm, News, NodeState, Order, Poll, Problem, Report, Verb, Watch
 from orchestrator.node.supervise import logfile
@@ -177,4 +177,4 @@ class NodeMirror:
             self._post(Signal.OUTPUT)
 
     def _report(self, report: Report, asked: float | None = None) -> None:
-        self._post(Reported(self.name, replace(report, offset=self._offset), asked))
+        self._post(Reported(self.name, changed(report, offset=self._offset), asked))

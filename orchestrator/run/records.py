@@ -165,7 +165,7 @@ class Attempt:
         """Any number of commands may do so at once."""
         with locked(self.path):
             merged = {name: states.updated(old, news.get(name, old)) for name, old in self.states().items()}
-            self.write("states", StatesRecord(merged))
+            self.run.store.write(self.path / "states.json", StatesRecord(merged), is_read_often=True)
 
     def unsettled(self, *, logs: bool = False) -> list[str]:
         """The nodes that may still have news: a state, or with `logs` output too."""

@@ -92,7 +92,7 @@ class ChannelPipe(SignallingPipe):
 
     def receive(self) -> bytes:
         try:
-            data: bytes = self._channel.recv(1 << 23)  # all there is: Paramiko moves whatever is left
+            data: bytes = self._channel.recv(1 << 21)  # Paramiko moves whatever is left
             if self._channel.recv_stderr_ready():  # left unread, it would use up the channel's window
                 self._stderr = (self._stderr + self._channel.recv_stderr(1 << 22))[-4096:]
         except (OSError, EOFError):
