@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from orchestrator import files
 from orchestrator.node.convert import from_json, to_json
@@ -39,7 +39,7 @@ class RecordStore:
         stored = None if path in self.unsaved else files.read_record(path)
         stored = self.records.get(path) if stored is None else stored
         if stored and stored == self.records.get(path) and type(known := self.objects.get(path)) is kind:
-            return cast(T, known)
+            return known
         try:
             return None if stored is None else from_json(kind, stored)
         except ValueError:
