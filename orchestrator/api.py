@@ -103,6 +103,7 @@ def follow(
     """
     with Contact(access, reporter) as contact:
         found = lookup.find(run, inventory, contact)
+        contact.find_restarts(found)
         number = attempt and lookup.attempt(found, attempt).number
         selection = Selection(node_names(found, nodes) if nodes else None, number, since, grep, tail, rank)
         blocks = following.follow(found, contact, LogReader(found, selection, bars=bool(on_output)))
@@ -123,6 +124,7 @@ def wait(
     """Until the run has ended, through any restarts. A failed run is a `Status`, not an exception."""
     with Contact(access, reporter) as contact:
         found = lookup.find(run, inventory, contact)
+        contact.find_restarts(found)
         for _ in following.follow(found, contact, None):
             pass
     return status(found)
@@ -138,7 +140,7 @@ def down(
 ) -> Status:
     """Stop the run. A node where something may be left, or may start later, is `unknown` in the result."""
     with Contact(access, reporter) as contact:
-        return stop.down(lookup.find(run, inventory, contact, to_stop=True), contact, force=force)
+        return stop.down(lookup.find_to_stop(run, inventory, contact), contact, force=force)
 
 
 def bench(

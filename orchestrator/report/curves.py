@@ -1,6 +1,6 @@
 """A run over time: loss and speed from its logs, GPUs and network from its supervisors' samples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean, median
@@ -8,15 +8,15 @@ from statistics import fmean, median
 from orchestrator.failures import progress
 from orchestrator.failures.progress import Progress
 from orchestrator.node.protocol.samples import Sample
-from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.report import axes, charts, usage
 from orchestrator.report.page import Chart, Section
 from orchestrator.run.records import Attempt
+from orchestrator.run.results import timed_lines
 from orchestrator.text import decode
 
 History = list[Sample]
 
-_TAIL_BYTES, _READ_BYTES = 1 << 15, 1 << 20
+_TAIL_BYTES = 1 << 15
 _MOST_GPU_ROWS, _MOST_COLUMNS = 32, 240
 _GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
     ("Memory of the fullest GPU (GiB)", "memory_used", lambda figures: max(figures) / 1024),
@@ -26,20 +26,12 @@ _GAUGES: tuple[tuple[str, str, Callable[[list[float]], float]], ...] = (
 
 
 def training(attempt: Attempt) -> list[Progress]:
-    """From one node: the first that printed a loss lately, or else rank 0's or the last, where Megatron prints."""
+    """From one node: the first that printed a loss lately, or else the one that printed the most losses."""
     tails = ((name, progress.latest(decode(attempt.log(name).tail(_TAIL_BYTES)).split("\n"))) for name in attempt.names)
     printing = next(([name] for name, told in tails if told and told.loss is not None), [])
-    candidates = printing or dict.fromkeys(attempt.names[:1] + attempt.names[-1:])
-    found = [progress.series(_every_look(attempt.log(name))) for name in candidates]
+    candidates = printing or attempt.names
+    found = [progress.series(timed_lines(attempt.log(name))) for name in candidates]
     return max(found, key=lambda points: sum(point.loss is not None for point in points), default=[])
-
-
-def _every_look(log: LogFile) -> Iterator[tuple[float, str]]:
-    """`orch logs` keeps only a progress bar's last look, and the steps are in the others."""
-    position = 0
-    while chunks := log.read(position, _READ_BYTES):
-        position += len(chunks)
-        yield from ((time, line) for time, _, data in chunks for line in decode(data).split("\n"))
 
 
 def training_section(attempts: Mapping[int, Sequence[Progress]]) -> Section | None:

@@ -20,10 +20,10 @@ from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import Item, Snapshot
 from orchestrator.remote.fleet import Fleet
-from orchestrator.run import code
+from orchestrator.run import code, results
 from orchestrator.run.contact import Contact
 from orchestrator.run.records import Run
-from orchestrator.run.status import progress, status
+from orchestrator.run.status import status
 from orchestrator.templates import prepare
 from orchestrator.text import duration, size
 from orchestrator.transfer import contents, snapshot
@@ -63,21 +63,36 @@ class Comparison:
 
 
 def of_run(run: Run, contact: Contact) -> Side:
-    tails, files = contact.refresh(run), None
+    result = _result(run, contact)
+    files = None
     if run.code and (taken := code.taken(run)):
         files = snapshot.read(taken)
         with suppress(OrchError):
             files = files or code.obtain(run, Fleet(contact.sessions(run, run.members).values()), contact.reporter)[1]
     if run.cluster.job.sync and not files:
         contact.reporter.warn(f"there is no snapshot of the code of run {run.id}, so no files are compared")
-    now, plan, training = status(run), run.latest.plan(), progress(run.latest, tails)
+    plan = run.latest.plan()
+    software = _by_value({node.name: node.software for node in plan.nodes}) if plan else {}
+    return Side(run.id, workdir.unfilled(run.cluster, run.id), run.code, files, software, result)
+
+
+def _result(run: Run, contact: Contact) -> Values:
+    """How the run ended, or how far it is, by the word of its nodes."""
+    silent = contact.find_restarts(run)
+    contact.refresh(run)
+    training, missing = results.final_progress(run, contact)
+    now = status(run)
     result = {"state": now.state, "time": duration(max(0.0, now.ended - now.created)) if now.ended else ""}
     if training:
         result["step"] = "" if training.step is None else str(training.step)
         result["loss"] = "" if training.loss is None else f"{training.loss:.4g}"
         result["speed"] = f"{training.seconds_per_step:.3g} s/step" if training.seconds_per_step else ""
-    software = _by_value({node.name: node.software for node in plan.nodes}) if plan else {}
-    return Side(run.id, workdir.unfilled(run.cluster, run.id), run.code, files, software, result)
+    unreachable = {error.node for error in [*silent, *missing]}
+    unreachable.update(name for name, report in run.latest.states().items() if report.unreachable)
+    if unreachable:
+        result["unreachable"] = fold(unreachable)
+        contact.reporter.warn(f"{fold(unreachable)} cannot be asked, so the result of run {run.id} may not be its last")
+    return result
 
 
 def of_working_tree(run: Run, source: str | None, reporter: Reporter) -> Side:
@@ -104,9 +119,9 @@ def compare(one: Side, other: Side) -> Comparison:
     files += _texts(
         *({**job.template_files, "requirements": job.packages or ""} for job in (one.cluster.job, other.cluster.job))
     )
-    results = {key: (one.result.get(key) or None, other.result.get(key) or None) for key in one.result | other.result}
+    figures = {key: (one.result.get(key) or None, other.result.get(key) or None) for key in one.result | other.result}
     software = _pairs(one.software, other.software) if one.software and other.software else {}
-    shown = {key: pair for key, pair in results.items() if any(pair)}
+    shown = {key: pair for key, pair in figures.items() if any(pair)}
     return Comparison(
         (one.label, other.label), _pairs(*jobs), _pairs(*parameters), _pairs(*codes), files, software, shown
     )

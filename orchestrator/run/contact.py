@@ -18,7 +18,8 @@ from orchestrator.remote.session import Session
 from orchestrator.run import adoption, states
 from orchestrator.run.mirror import clock_offset, store_news
 from orchestrator.run.records import Attempt, Run
-from orchestrator.run.status import TAIL_BYTES
+from orchestrator.run.states import RunState
+from orchestrator.run.status import TAIL_BYTES, status
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 8.0
@@ -78,17 +79,30 @@ class Contact:
 
         return in_parallel({name: partial(visit, way) for name, way in self.reach(nodes).items()}, self.reporter)
 
-    def refresh(self, run: Run, *, every_attempt: bool = False) -> dict[str, str]:
-        """Bring the states up to date. Returns the end of the output of the last attempt's nodes that were asked."""
+    def refresh(self, run: Run, *, every_attempt: bool = False, output: bool = False) -> dict[str, str]:
+        """Bring the states up to date. Returns the end of the output of the last attempt's nodes that were asked.
+
+        With `output`, nodes that have ended are asked too, unless all their output is here.
+        """
         tails: dict[str, str] = {}
         for attempt in run.attempts() if every_attempt else [run.latest]:
-            tails = self._update(attempt, attempt.unsettled(logs=run.from_nodes), _peek)[0]
-        return self.refresh(run) if self._finds_sequel(run) else tails
+            tails = self._update(attempt, attempt.unsettled(logs=output or run.from_nodes), _peek)[0]
+        return self.refresh(run, output=output) if self._finds_sequel(run) else tails
 
-    def ask_again(self, run: Run) -> None:
-        """For a run that may have started or restarted without this machine."""
+    def ask_again(self, run: Run) -> list[NodeError]:
+        """For a run that may have started or restarted without this machine. Returns the nodes that did not answer."""
         answers = self.ask_all(run.cluster.nodes, lambda session: session.ask(ListRuns(session.name, run.id)))
         adoption.take_up(run, answers, run.cluster)
+        return list(answers.errors.values())
+
+    def find_restarts(self, run: Run) -> list[NodeError]:
+        """Ask whether another machine has restarted a run that failed or was stopped.
+
+        Returns the nodes that did not answer.
+        """
+        if status(run).state in (RunState.FAILED, RunState.STOPPED) and run.attempts():
+            return self.ask_again(run)
+        return []
 
     def _finds_sequel(self, run: Run) -> bool:
         last = run.latest

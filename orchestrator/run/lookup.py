@@ -18,37 +18,62 @@ from orchestrator.run.status import status
 from orchestrator.text import count, printable, suggestion
 
 _LISTS_THEM = "`orch runs` lists them; add -i INV to ask the nodes."
+_MOST_NAMED = 5
 
 
-def find(reference: str | None, source: str | None, contact: Contact, *, to_stop: bool = False) -> Run:
-    """`to_stop` prefers the live run to the latest, and will not choose between several, and takes a colleague's
-    only where `reference` can mean none of the user's own."""
-    runs = candidates(source, contact, reference, to_stop)
-    matching = _matching(runs, reference)
-    if not matching and reference:
-        hint = suggestion(reference, [word for run in runs for word in (run.id, _name(run))])
-        if os.path.isfile(reference):
-            hint = f"An inventory goes after -i here: -i {reference}"
-        raise InputError(f'no run is called "{reference}"', hint or _LISTS_THEM)
-    if not matching:
-        raise InputError("there are no runs yet", "Start one with `orch up`, or add -i INV to ask the nodes.")
-    if not to_stop:
-        return matching[-1]
-    own = [run for run in matching if _is_own(run)]
-    if not own and reference is None:
-        raise InputError(f"no run here is yours ({owners.me()})", _colleagues(matching, contact) or _LISTS_THEM)
-    chosen = _one_live(own or matching, contact) if (own or matching)[1:] else (own or matching)[0]
-    if own and (left := _colleagues([run for run in matching if run not in own], contact)):
-        contact.reporter.note(left)
+class NoSuchRun(InputError):
+    """No run has the id or the name that was typed."""
+
+
+def find(reference: str | None, source: str | None, contact: Contact) -> Run:
+    """The run to look at: the user's latest that `reference` can mean, or else a colleague's."""
+    return _latest(_meant(reference, candidates(source, contact, reference)))
+
+
+def find_to_stop(reference: str | None, source: str | None, contact: Contact) -> Run:
+    """The run for `down` or `restart`. It prefers the live run to the latest, and will not choose between several."""
+    own, colleagues = _find_own(reference, source, contact)
+    chosen = _one_live(own, contact) if len(own) > 1 else own[0]
+    if live := readable(colleagues, lambda run: status(run).live, contact):
+        contact.reporter.note(left_alone(live))
     return chosen
 
 
+def find_to_remove(reference: str, source: str | None, contact: Contact) -> Run:
+    """The run for `clean`: the one with that id, or else the user's latest that `reference` can mean."""
+    own, _ = _find_own(reference, source, contact)
+    return own[-1]
+
+
 def find_anywhere(reference: str, cluster: Cluster, contact: Contact) -> Run:
-    """Among the records here, or else on the cluster's nodes."""
+    """Like `find`, among the records here, or else on the cluster's nodes."""
     matching = _matching(all_runs(), reference) or _matching(_ask_nodes(cluster, contact), reference)
     if not matching:
-        raise InputError(f'no run is called "{reference}"', _LISTS_THEM)
-    return matching[-1]
+        raise NoSuchRun(f'no run is called "{reference}"', _LISTS_THEM)
+    return _latest(matching)
+
+
+def is_recorded(reference: str) -> bool:
+    """Whether `reference` means a run of which this machine has a record."""
+    return bool(_matching(all_runs(), reference))
+
+
+def is_own(run: Run) -> bool:
+    """Whether the user started the run. A run with no owner on record belongs to the machine that started it."""
+    try:
+        if run.owner:
+            return run.owner == owners.me()
+        return not run.from_nodes
+    except OrchError:  # the command that takes the run reports its damaged record
+        return True
+
+
+def left_alone(runs: list[Run]) -> str:
+    """Names the newest of some colleagues' runs, and says how to take one."""
+    listed = ", ".join(_label(run) for run in runs[-_MOST_NAMED:])
+    if len(runs) > _MOST_NAMED:
+        listed += f" and {len(runs) - _MOST_NAMED} more"
+    return f"Left alone: {listed}. To take a colleague's run, give its whole id."
 
 
 def attempt(run: Run, number: int | None) -> Attempt:
@@ -58,11 +83,15 @@ def attempt(run: Run, number: int | None) -> Attempt:
 
 
 def candidates(source: str | None, contact: Contact, reference: str | None = None, own: bool = False) -> list[Run]:
-    """Oldest first. Where the records here have no answer, or none of the user's `own`, the default
-    inventory's nodes are asked."""
+    """The runs to choose from, oldest first.
+
+    The default inventory's nodes are asked if no record here matches; with `own`, if none that the user may change.
+    """
     if source is None:
         runs = all_runs()
-        answers = [run for run in _matching(runs, reference) if not own or reference or _is_own(run)]
+        answers = _matching(runs, reference)
+        if own:
+            answers = [run for run in answers if _may_change(run, reference)]
         if answers or not (os.environ.get("ORCH_INVENTORY") or os.path.exists("inventory.yml")):
             return runs
     from orchestrator.inventory.load import load
@@ -89,22 +118,42 @@ def _name(run: Run) -> str:
         return ""
 
 
-def _is_own(run: Run) -> bool:
-    """One with no owner on record is anybody's."""
-    try:
-        return run.owner in ("", owners.me())
-    except OrchError:
-        return True
+def _may_change(run: Run, reference: str | None) -> bool:
+    """A colleague's run takes its whole id: a job name or a slip of the keys can be a prefix of one."""
+    return reference == run.id or is_own(run)
+
+
+def _find_own(reference: str | None, source: str | None, contact: Contact) -> tuple[list[Run], list[Run]]:
+    """Of the runs that `reference` can mean: those that the user may change (at least one), and the others."""
+    matching = _meant(reference, candidates(source, contact, reference, own=True))
+    own = [run for run in matching if _may_change(run, reference)]
+    colleagues = [run for run in matching if run not in own]
+    if own:
+        return own, colleagues
+    which = f'that matches "{reference}"' if reference else "here"
+    live = readable(colleagues, lambda run: status(run).live, contact)
+    raise InputError(f"no run {which} is yours ({owners.me()})", left_alone(live or colleagues))
+
+
+def _meant(reference: str | None, runs: list[Run]) -> list[Run]:
+    """The runs that `reference` can mean. Raises if there is none."""
+    if matching := _matching(runs, reference):
+        return matching
+    if reference is None:
+        raise InputError("there are no runs yet", "Start one with `orch up`, or add -i INV to ask the nodes.")
+    hint = suggestion(reference, [word for run in runs for word in (run.id, _name(run))])
+    if os.path.isfile(reference):
+        hint = f"An inventory goes after -i here: -i {reference}"
+    raise NoSuchRun(f'no run is called "{reference}"', hint or _LISTS_THEM)
+
+
+def _latest(runs: list[Run]) -> Run:
+    own = [run for run in runs if is_own(run)]
+    return (own or runs)[-1]
 
 
 def _label(run: Run) -> str:
     return printable(f"{run.id} ({run.name})" + (f" of {run.owner}" if run.owner else ""))
-
-
-def _colleagues(runs: list[Run], contact: Contact) -> str:
-    live = readable(runs, lambda run: status(run).live, contact)
-    listed = ", ".join(map(_label, live))
-    return listed and f"Left alone: {listed}. To take a colleague's run, give its id."
 
 
 def _matching(runs: list[Run], reference: str | None) -> list[Run]:

@@ -6,7 +6,10 @@ import shutil
 import pytest
 
 from orchestrator import owners
-from tests.run.jobs import IDLE
+from orchestrator.inventory.model import Cluster, Job
+from orchestrator.run import lookup
+from orchestrator.run.records import Run
+from tests.run.jobs import IDLE, PYTHON
 from tests.support import hardware
 
 
@@ -62,10 +65,74 @@ def test_no_name_and_a_job_name_mean_ones_own_run(local):
     assert (state(local, mine), state(local, theirs)) == ("stopped", "running")
 
 
-def test_a_run_with_no_owner_on_record_is_anybodys(local):
+def test_a_run_with_no_owner_on_record_belongs_to_the_machine_that_started_it(local):
     local.inventory(job={"command": IDLE})
     run = local.orch("up", "-d").expect().stdout.strip()
     path = local.orch_home / "runs" / run / "run.json"
     path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "owner"}))
     told = local.orch("down", "--json", env={"USER": "second"}).expect().json()
     assert (told["state"], told["owner"]) == ("stopped", None)
+
+
+@pytest.fixture
+def colleagues_run(local):
+    """A live run named "train". The controller's user has seen it, and has no run of their own."""
+    local.inventory(job={"command": f"echo only copy; {IDLE}", "name": "train"})
+    run = by("colleague", local, "up", "-d").expect().stdout.strip()
+    assert run in local.orch("runs").expect().stdout
+    return run
+
+
+@pytest.mark.parametrize("shared_home", [False, True])
+def test_only_its_whole_id_stops_restarts_or_cleans_a_colleagues_run(local, colleagues_run, shared_home):
+    run = colleagues_run
+    env = {"ORCH_HOME": local.home / "colleague"} if shared_home else {}
+    for words in (["down", "train"], ["down", run[0]], ["down", run[:4], "-i", "inventory.yml"], ["restart", "train"]):
+        assert f"{run} (train) of colleague" in local.orch(*words, env=env).expect(2).stderr
+    assert state(local, run) == "running"
+    local.orch("down", run, env=env).expect()
+
+    assert run in local.orch("clean", "train", env=env).expect(2).stderr
+    assert run in local.orch("clean", "--older-than", "0s", "--force", env=env).expect().stderr
+    cleaned = local.orch("clean", "--all", "-i", "inventory.yml", "--json", env=env).expect().json()
+    assert (cleaned["removed"], cleaned["kept"]) == ([], [{"run": run, "reason": "it is colleague's"}])
+    assert "only copy" in by("colleague", local, "logs", run).expect().stdout
+    assert local.orch("clean", run, "--json", env=env).expect().json()["removed"] == [run]
+
+
+def test_the_api_stops_no_colleagues_run_by_name(local, colleagues_run):
+    refused = local.run([PYTHON, "-c", "from orchestrator import api; api.down('train')"])
+    assert "is yours" in refused.stderr and state(local, colleagues_run) == "running"
+
+
+def test_a_name_finds_ones_own_run_on_the_nodes_behind_a_colleagues_record(local, colleagues_run):
+    mine = local.orch("up", "-d", env={"ORCH_HOME": local.home / "laptop"}).expect().stdout.strip()
+    assert local.orch("down", "train", "--json").expect().json()["run"] == mine
+
+
+def test_a_colleagues_newer_run_is_not_taken_for_ones_own_result(local):
+    local.inventory(job={"command": "true", "name": "train"})
+    mine = local.orch("up", "--json").expect().json()["run"]
+    by("colleague", local, "up", "--", "false").expect(1)
+    local.orch("runs", "-i", "inventory.yml").expect()
+    for reference in ([], ["train"]):
+        assert local.orch("wait", *reference, "--json").expect().json()["run"] == mine
+
+
+def test_clean_keeps_the_code_that_a_colleagues_run_needs(local):
+    local.inventory(job={"command": "cat code.txt; false", "sync": ["code.txt"], "workdir": "~/runs/{run}"})
+    local.write("code.txt", "the same code\n")
+    theirs = by("colleague", local, "up", "--json").expect(1).json()["run"]
+    mine = local.orch("up", "--json").expect(1).json()["run"]
+    assert local.orch("clean", "--all", "-i", "inventory.yml", "--json").expect().json()["removed"] == [mine]
+    shutil.rmtree(local.home / "colleague")
+    shutil.rmtree(local.home / "runs" / theirs)
+    local.write("code.txt", "edited since\n")
+    assert "the same code" in by("colleague", local, "restart", theirs).expect(1).stdout
+
+
+def test_a_run_with_no_owner_is_not_ones_own_where_it_was_only_seen(monkeypatch, tmp_path):
+    monkeypatch.setenv("ORCH_HOME", str(tmp_path))
+    run = Run("0a1b2c3d")
+    run.create(Cluster((), Job(), ""), owner="", from_nodes=True)
+    assert not lookup.is_own(run)

@@ -12,16 +12,16 @@ def command(
     run: Annotated[str | None, typer.Argument(metavar="RUN", help="Only this run, whatever its age.")] = None,
     inventory: options.InventoryOption = None,
     older_than: Annotated[str, typer.Option(metavar="TIME", help="Runs that ended this long ago.")] = "7d",
-    everything: Annotated[bool, typer.Option("--all", "-a", help="Every run that has ended.")] = False,
+    everything: Annotated[bool, typer.Option("--all", "-a", help="Every run of yours that has ended.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Also forget runs whose nodes cannot be reached.")] = False,
     as_json: options.Json = False,
     accept_new: options.AcceptNew = False,
     ask_pass: options.AskPass = False,
 ) -> None:
-    """Remove old runs' records, logs and snapshots, here and on the nodes.
+    """Remove your old runs' records, logs and snapshots, here and on the nodes.
 
-    A live run stays, and so does every workdir.
+    A live run stays, and so does every workdir. Only its whole id removes a colleague's run.
 
     \b
     Examples:
@@ -31,13 +31,20 @@ def command(
     """
     age = 0.0 if everything else times.seconds(older_than, "--older-than")
     with options.contact(accept_new, ask_pass) as contact:
-        runs = [lookup.find(run, inventory, contact)] if run else lookup.candidates(inventory, contact)
-        chosen = runs if run else clean.old_runs(runs, age, contact)
+        colleagues = []
+        if run is not None:
+            runs = chosen = [lookup.find_to_remove(run, inventory, contact)]
+        else:
+            known = lookup.candidates(inventory, contact)
+            runs = [each for each in known if lookup.is_own(each)]
+            colleagues = [each for each in known if each not in runs]
+            chosen = clean.old_runs(runs, age, contact)
         done = [clean.clean(each, contact, dry_run=dry_run, force=force) for each in chosen]
         removed, kept = [each for each in done if each.removed], [each for each in done if not each.removed]
         freed = 0 if dry_run else clean.collect_code([each.run for each in removed], contact)
     if as_json:
         reasons = [{"run": each.run.id, "reason": each.reason} for each in kept]
+        reasons += [{"run": each.id, "reason": f"it is {each.owner or 'a colleague'}'s"} for each in colleagues]
         console.show_json({"removed": [each.run.id for each in removed], "kept": reasons, "dry_run": dry_run})
     else:
         for each in done:
@@ -49,7 +56,9 @@ def command(
             console.reporter.note(
                 f"Kept {count(young, 'run')} newer than {older_than}; --all removes those that have ended."
             )
-        elif not done:
+        if colleagues:
+            console.reporter.note(lookup.left_alone(colleagues))
+        elif not runs:
             console.reporter.note("There are no runs.")
     if any(run or not each.live for each in kept):
         raise typer.Exit(1)

@@ -9,9 +9,14 @@ from orchestrator import api
 from orchestrator.cli import options
 from orchestrator.cli.views import console, summary
 
+OwnRunArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="RUN", help="An id, a prefix or a job name. Default: your live run, or else your latest."),
+]
+
 
 def command(
-    run: options.RunArgument = None,
+    run: OwnRunArgument = None,
     inventory: options.InventoryOption = None,
     force: Annotated[bool, typer.Option("--force", help="KILL at once, without stop_grace.")] = False,
     as_json: options.Json = False,
@@ -20,7 +25,7 @@ def command(
 ) -> None:
     """Stop a run on every node, and wait until none of its processes is left.
 
-    With no RUN it takes your own live run, never a colleague's.
+    Only its whole id stops a colleague's run.
     It exits with 1 while a node cannot be reached; run it again when that node is back.
 
     \b

@@ -69,7 +69,8 @@ def _page(reference: str | None, inventory: str | None, contact: Contact) -> tup
         result = store.find("last" if reference == _LAST_BENCHMARK else reference)
         return result.id, bench_page(result)
     run = lookup.find(reference, inventory, contact)
-    missing = contact.pull_logs(run)
+    silent = contact.find_restarts(run)
+    missing = contact.pull_logs(run) or silent
     options.warn_of_missing_logs(missing)
     with console.reporter.phase("Reading the logs"):
         return run.id, run_page(run, [error.node for error in missing])

@@ -4,6 +4,7 @@ import typer
 
 from orchestrator.cli import options
 from orchestrator.cli.attend import attend
+from orchestrator.cli.commands.down import OwnRunArgument
 from orchestrator.cli.views import console
 from orchestrator.run import lookup, restart, start
 from orchestrator.run.contact import Contact
@@ -11,7 +12,7 @@ from orchestrator.run.options import LaunchOptions
 
 
 def command(
-    run: options.RunArgument = None,
+    run: OwnRunArgument = None,
     inventory: options.InventoryOption = None,
     detach: options.Detach = False,
     force: Annotated[bool, typer.Option("--force", help="Do not wait for an unreachable node to stop itself.")] = False,
@@ -25,7 +26,7 @@ def command(
 
     The job is the one that the run began with. A spare takes the place of a
     node that was lost or keeps failing; -i brings in spares added since.
-    With no RUN it takes a run of your own, never a colleague's.
+    Only its whole id restarts a colleague's run.
 
     \b
     Examples:
@@ -34,7 +35,7 @@ def command(
     """
     access = options.access(accept_new, ask_pass)
     with Contact(access, console.reporter) as contact:
-        found = lookup.find(run, inventory, contact, to_stop=True)
+        found = lookup.find_to_stop(run, inventory, contact)
     how = LaunchOptions(not no_probe, share)
     attend(
         lambda show, leave: restart.restart(

@@ -9,10 +9,13 @@ from orchestrator.cli.views.summary import STYLES
 from orchestrator.errors import OrchError
 from orchestrator.hosts import fold
 from orchestrator.run import lookup
+from orchestrator.run.contact import Contact
+from orchestrator.run.records import Run
 from orchestrator.run.status import status
 from orchestrator.text import duration, printable
 
 _SHOWN = 20
+_RECENT_SECONDS = 7 * 86400  # the nodes of older runs may be gone for good, and each would cost a time-out
 
 
 def command(
@@ -29,15 +32,18 @@ def command(
       orch runs
       orch runs -i inventory.yml    (those on these nodes, whoever started them)
     """
-    listed = []
+    listed, silent = [], []
     with options.contact(accept_new, ask_pass) as contact:
         for run in reversed(lookup.candidates(inventory, contact)):
             try:
-                if status(run).live or status(run).state == "unknown":
-                    contact.refresh(run)
+                silent += _ask_nodes(run, contact, asked_already=inventory is not None)
                 listed.append(status(run))
             except OrchError as error:
                 console.reporter.warn(error.message, error.fix)
+    if silent:
+        console.reporter.warn(
+            f"{fold(set(silent))} cannot be asked, so the states of the runs there may be out of date"
+        )
     if as_json:
         console.show_json({"runs": [each.to_json() for each in listed]})
         return
@@ -55,3 +61,15 @@ def command(
         console.reporter.note("There are no runs yet. Start one with `orch up`.")
     if len(listed) > len(shown):
         console.reporter.note(f"--all shows {len(listed) - len(shown)} more.")
+
+
+def _ask_nodes(run: Run, contact: Contact, *, asked_already: bool) -> list[str]:
+    """Brings the run's record up to date. Returns the nodes that did not answer."""
+    silent = []
+    ended = status(run).ended
+    if ended and time.time() - ended < _RECENT_SECONDS and not asked_already:
+        silent = [error.node for error in contact.find_restarts(run)]
+    if not status(run).ended:
+        contact.refresh(run)
+        silent += [name for name, report in run.latest.states().items() if report.unreachable]
+    return silent

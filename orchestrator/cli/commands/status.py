@@ -28,7 +28,8 @@ def command(
     """
     with options.contact(accept_new, ask_pass) as contact:
         found = lookup.find(run, inventory, contact)
-        tails = contact.refresh(found)
+        contact.find_restarts(found)
+        tails = contact.refresh(found, output=True)
     now, training = status(found), progress(found.latest, tails)
     if as_json:
         console.show_json({**now.to_json(), "progress": training and training.to_json()})

@@ -19,7 +19,9 @@ from orchestrator.text import printable
 def command(
     subjects: Annotated[
         list[str] | None,
-        typer.Argument(metavar="RUN | FILE...", help="A run, or any launcher's log files, one a node in rank order."),
+        typer.Argument(
+            metavar="RUN | FILE...", help="A run, or any launcher's logs: a folder, or a file for each node."
+        ),
     ] = None,
     inventory: options.InventoryOption = None,
     attempt: options.Attempt = None,
@@ -36,7 +38,7 @@ def command(
       orch why node0.log node1.log
     """
     words, refusal = subjects or [], None
-    if words[1:] or any("/" in word or os.path.isfile(word) or word.endswith((".log", ".txt")) for word in words):
+    if len(words) > 1 or any(_is_path(word, asks_for_run=bool(inventory or attempt)) for word in words):
         if inventory or attempt:
             raise InputError("-i and --attempt are for runs, not for log files")
         verdict, healthy = explain(evidence_from_files(words)), "These logs show no failure."
@@ -56,3 +58,10 @@ def command(
         print(*(verdict_lines(verdict, sys.stdout) if verdict else [healthy]), sep="\n")
         if refusal:
             print(printable(f"{refusal.message}. {refusal.fix}".strip()))
+
+
+def _is_path(word: str, *, asks_for_run: bool) -> bool:
+    """Whether a word names log files. A bare folder name does so only where it names no run."""
+    if "/" in word or os.path.isfile(word) or word.endswith((".log", ".txt")):
+        return True
+    return os.path.isdir(word) and not asks_for_run and not lookup.is_recorded(word)
