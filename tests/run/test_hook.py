@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks.stacks import LOOPS, Outcome, dump_repeatedly
 from orchestrator.node.supervise.arming import HOOK_FOLDER
 from tests.support import CHECKOUT
 
@@ -74,12 +75,58 @@ def test_it_reads_no_entry_while_a_gpu_is_busy_and_a_ranks_children_say_nothing(
     assert {(news["rank"], news["pid"]) for news in told} == {(1, int(printed[2]))}
 
 
-def test_the_signal_for_stacks_interrupts_no_call_of_the_jobs(python):
-    asker = "import os, orchestrator.node.runtime.stacks as s; print(bool(s.collect([os.getppid()])[0].text))"
-    ask = f"asker = subprocess.Popen([sys.executable, '-c', {asker!r}], env={{'PYTHONPATH': {str(CHECKOUT)!r}}})"
-    sleep = "left = ctypes.PyDLL(None).sleep(3)\nasker.wait()\nprint(left)"
-    program = f"import ctypes, subprocess, sys, torch\n{SOME_POLLS}{ask}\n{sleep}"
-    assert python(program)[0] == ["True", "0"]
+ASKER = """
+import os, time
+from orchestrator.node import frames
+from orchestrator.node.runtime import stacks
+time.sleep(0.3)
+print(frames.main_thread(stacks.collect([os.getppid()])[0].text)[0].function, flush=True)
+os.write(int(os.environ["DONE"]), b"!")
+"""
+# The job goes on to call `stuck`, while another process asks it for its stack, and then writes to `done`.
+ASK = f"""
+import ctypes, os, select, subprocess, sys, threading
+done, tell = os.pipe()
+env = dict(PYTHONPATH={str(CHECKOUT)!r}, DONE=str(tell))
+subprocess.Popen([sys.executable, "-c", {ASKER!r}], env=env, pass_fds=[tell])
+holding_gil, without_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
+until_done = (ctypes.c_int * 2)(done, select.POLLIN), 1, -1
+"""
+
+
+@pytest.mark.parametrize("library", ["holding_gil", "without_gil"])
+def test_asking_for_stacks_interrupts_no_call_of_a_ranks(python, library):
+    stuck = f"def stuck(): return {library}.poll(*until_done)"  # any signal would make it return -1
+    assert python(f"import torch\n{SOME_POLLS}{ASK}{stuck}\nprint(stuck())")[0] == ["stuck", "1"]
+
+
+@pytest.mark.parametrize("start", ["", f"import torch\n{SOME_POLLS}"], ids=["plain", "torch"])
+def test_a_rank_that_spins_with_the_gil_shows_its_line(python, start):
+    spin = "1 in map(holding_gil.poll, *map(itertools.repeat, (until_done[0], 1, 0)))"  # runs no bytecode
+    assert python(f"{start}{ASK}import itertools\ndef stuck(): {spin}\nstuck()")[0] == ["stuck"]
+
+
+def test_a_python_without_the_thread_shows_its_line_from_inside_a_long_call(python):
+    stuck = "def stuck(): return without_gil.read(done, ctypes.create_string_buffer(1), 1)"
+    assert python(f"{ASK}{stuck}\nprint(stuck())")[0] == ["stuck", "1"]
+
+
+def test_a_file_that_takes_the_number_of_one_of_the_hooks_is_left_alone(python):
+    program = f"""
+import os, signal, torch
+os.closerange(3, 64)
+files = [os.memfd_create("mine") for _ in range(8)]
+for file in files:
+    os.pwrite(file, b"mine", 0)
+signal.raise_signal(signal.SIGRTMIN + 7)
+{SOME_POLLS}print(*(os.read(file, 99).decode() for file in files))
+"""
+    assert python(program)[0] == ["mine"] * 8
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_busy_loop_with_other_threads_survives_many_dumps(loop):
+    assert dump_repeatedly(sys.executable, loop, dumps=600) == Outcome(dumps=600, without_stack=0, exit_code=None)
 
 
 def test_a_recorder_that_raises_or_a_supervisor_that_is_gone_goes_unnoticed(python):

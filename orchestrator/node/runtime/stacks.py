@@ -1,4 +1,15 @@
-"""Asks a job's Python workers for their stacks, through the handler that `hook/sitecustomize.py` registered."""
+"""Asks a job's Python workers for their main threads' stacks, which `hook/stacks.py` writes.
+
+Frames are safe to read only with the GIL, or while they stand still. faulthandler takes no lock, so it crashes a
+process whose frames change under it. Each worker is therefore asked in these ways in turn, until it answers:
+
+1. The hook's thread, where there is one, reads the stack with the GIL. No signal is sent.
+2. If that thread keeps failing to get the GIL while the process sleeps, the GIL's holder is blocked, and no frame
+   can change. faulthandler then runs in the hook's thread, so that the blocked call is not interrupted.
+3. A signal handler, written in Python, reads the stack in the main thread.
+4. If that handler does not get to run, the main thread is inside one long call. faulthandler then runs in the main
+   thread, and reads the frames of no other.
+"""
 
 from __future__ import annotations
 
@@ -6,32 +17,128 @@ import os
 import signal
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..protocol.commands import StackDump
 from . import processes
 
-_SIGNAL = signal.SIGRTMIN + 5
-_PATIENCE = 3.0
+_DUMP_ALL_THREADS = signal.SIGRTMIN + 5
+_DUMP_OWN_THREAD = signal.SIGRTMIN + 6
+_ASK_MAIN_THREAD = signal.SIGRTMIN + 7
+_PATIENCE = 1.0  # seconds, for each way of asking
+_WRITING_TIME = 0.1  # faulthandler writes a word at a time; it has finished once the file stays the same for this long
+_LEAST_TRIES_FOR_THE_GIL = 10  # a thread that waits for the GIL wakes every 5 ms
+_MOST_CPU_WHEN_ASLEEP = 0.1  # of one core
 _MAX_TEXT = 1 << 17
 _HELPERS = (b"multiprocessing.resource_tracker", b"compile_worker")
 
 
 def collect(pids: list[int]) -> list[StackDump]:
-    """One dump for each worker among these processes."""
+    """Returns one dump for each worker among these processes."""
     ranks = {pid: _rank(pid) for pid in pids}
     files = {pid: file for pid, file in ((pid, _dump_file(pid)) for pid in pids) if file}
     # Data loaders inherit their worker's RANK, and so does everything under a shell that exported it.
     inherited = {child for pid in files if ranks[pid] is not None for child in processes.family([pid])[1:]}
     workers = [pid for pid in files if ranks[pid] is not None and pid not in inherited]
     workers = workers or [pid for pid in files if not any(word in processes.read(pid, "cmdline") for word in _HELPERS)]
-    starts = {pid: _size(files[pid]) for pid in workers if _will_answer(pid)}
-    processes.send(map(_receiver, starts), _SIGNAL)
-    _await_dumps({files[pid]: start for pid, start in starts.items()})
-    dumps = []
-    for pid in workers:
-        text = _text(files[pid], starts[pid]) if pid in starts else ""
-        dumps.append(StackDump(pid, ranks[pid], text, None if text else _why_mute(pid)))
-    return dumps
+    return _ask([_Worker(pid, ranks[pid], files[pid]) for pid in workers])
+
+
+def _ask(workers: list[_Worker]) -> list[StackDump]:
+    """Takes all workers through the ways of asking together, so that the time does not grow with their number."""
+    awake = [worker for worker in workers if not _status(worker.pid, "State").startswith("T")]
+
+    asked = [worker for worker in awake if worker.ask_hook_thread()]
+    late = _without_answer(asked, _PATIENCE / 2)
+    before = {worker: worker.activity() for worker in late}
+    late = _without_answer(late, _PATIENCE / 2)
+    blocked = [worker for worker in late if worker.is_blocked_since(before[worker])]
+    dumping = [worker for worker in blocked if worker.dump_in_hook_thread()]
+
+    others = [worker for worker in awake if worker not in dumping and not worker.has_answered()]
+    asked = [worker for worker in others if worker.ask_main_thread()]
+    _without_answer(asked, _PATIENCE)
+    dumping += [worker for worker in others if not worker.has_answered() and worker.dump_in_main_thread()]
+
+    _without_answer(dumping, _PATIENCE)
+    _wait_until_written(dumping)
+    return [worker.dump() for worker in workers]
+
+
+class _Activity(NamedTuple):
+    """Counters that tell, from two readings, what a process has done between them."""
+
+    at: float
+    cpu_seconds: float
+    main_thread_sleeps: int
+    hook_thread_sleeps: int
+
+
+class _Worker:
+    """Asks one Python of the job for its stack, and reads the answer."""
+
+    def __init__(self, pid: int, rank: int | None, file: str) -> None:
+        self.pid = pid
+        self.file = file
+        self._rank = rank
+        self._start = _size(file)
+        self._hook_thread = _hook_thread(pid)
+
+    def has_answered(self) -> bool:
+        """True once it has begun to write, and also if it has ended."""
+        return _size(self.file) != self._start
+
+    def dump(self) -> StackDump:
+        text = _text(self.file, self._start)
+        return StackDump(self.pid, self._rank, text, None if text else _why_mute(self.pid))
+
+    def ask_hook_thread(self) -> bool:
+        """Writes to the pipe that the file's first line names. Like the other ways, returns whether it could ask."""
+        if not self._hook_thread:
+            return False
+        with suppress(OSError):
+            with open(self.file, errors="replace") as file:
+                pipe_name = file.readline().strip()
+            path = _descriptor_path(self.pid, pipe_name) if pipe_name.startswith("pipe:") else None
+            if path:
+                with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+                    pipe.write(b"?")
+                return True
+        return False
+
+    def dump_in_hook_thread(self) -> bool:
+        return _signal_thread(self._hook_thread, _DUMP_ALL_THREADS)
+
+    def ask_main_thread(self) -> bool:
+        return _signal_thread(self.pid, _ASK_MAIN_THREAD)
+
+    def dump_in_main_thread(self) -> bool:
+        if _has_signal(self.pid, "ShdPnd", _ASK_MAIN_THREAD):
+            return False  # the thread has not run since it was asked, so it may stand in the middle of anything
+        if _has_signal(self.pid, "SigCgt", _DUMP_OWN_THREAD):
+            return _signal_thread(self.pid, _DUMP_OWN_THREAD)
+        return _signal_thread(self.pid, _DUMP_ALL_THREADS)  # a run that an earlier release started has no other
+
+    def activity(self) -> _Activity:
+        after_name = processes.read(self.pid, "stat").rpartition(b")")[2].split()
+        user_and_system_ticks = sum(map(int, after_name[11:13]))
+        return _Activity(
+            at=time.monotonic(),
+            cpu_seconds=user_and_system_ticks / os.sysconf("SC_CLK_TCK"),
+            main_thread_sleeps=int(_status(self.pid, "voluntary_ctxt_switches") or 0),
+            hook_thread_sleeps=int(_status(self._hook_thread, "voluntary_ctxt_switches") or 0),
+        )
+
+    def is_blocked_since(self, before: _Activity) -> bool:
+        """True if the main thread has slept throughout, no thread has worked, and the GIL has not been let go."""
+        now = self.activity()
+        return (
+            _status(self.pid, "State").startswith(("S", "D"))
+            and now.main_thread_sleeps == before.main_thread_sleeps
+            and now.cpu_seconds - before.cpu_seconds <= _MOST_CPU_WHEN_ASLEEP * (now.at - before.at)
+            and now.hook_thread_sleeps - before.hook_thread_sleeps >= _LEAST_TRIES_FOR_THE_GIL
+            and not self.has_answered()
+        )
 
 
 def _rank(pid: int) -> int | None:
@@ -49,28 +156,43 @@ def _status(pid: int, key: str) -> str:
 def _dump_file(pid: int) -> str | None:
     """A forked child holds its parent's file, which is named after the parent and so is not found here."""
     own_pid = (_status(pid, "NSpid").split() or [str(pid)])[-1]
-    try:
-        for name in sorted(os.listdir(f"/proc/{pid}/fd"), key=int)[:32]:
-            if os.readlink(f"/proc/{pid}/fd/{name}").endswith(f"orch-stacks-{own_pid} (deleted)"):
-                return f"/proc/{pid}/fd/{name}"
-    except OSError:
-        pass
+    return _descriptor_path(pid, f"orch-stacks-{own_pid} (deleted)")
+
+
+def _descriptor_path(pid: int, name: str) -> str | None:
+    """The path in /proc of the process's open file whose name ends so. The hook's are among the first."""
+    with suppress(OSError):
+        for number in sorted(os.listdir(f"/proc/{pid}/fd"), key=int)[:32]:
+            path = f"/proc/{pid}/fd/{number}"
+            with suppress(FileNotFoundError):  # the job has closed it meanwhile
+                if os.readlink(path).endswith(name):
+                    return path
     return None
 
 
-def _will_answer(pid: int) -> bool:
-    """The signal kills a process that does not catch it."""
-    caught = int(_status(pid, "SigCgt") or "0", 16) >> (_SIGNAL - 1) & 1
-    return bool(caught) and not _status(pid, "State").startswith("T")
-
-
-def _receiver(pid: int) -> int:
-    """The hook's own thread, where there is one. Linux gives a process's signal to the thread whose id was named."""
+def _hook_thread(pid: int) -> int:
+    """The id of the hook's thread, or 0 if there is none."""
     with suppress(OSError):
         for thread in map(int, os.listdir(f"/proc/{pid}/task")):
             if processes.read(thread, "comm") == b"orch-watch\n":
                 return thread
-    return pid
+    return 0
+
+
+def _has_signal(thread: int, mask: str, number: int) -> bool:
+    return bool(int(_status(thread, mask) or "0", 16) >> (number - 1) & 1)
+
+
+def _signal_thread(thread: int, number: int) -> bool:
+    """Sends a signal that this thread will take, and returns whether it did.
+
+    Linux gives a process's signal to the thread whose id was named, unless that thread blocks it. A signal that is
+    not caught would kill the process.
+    """
+    if not _has_signal(thread, "SigCgt", number) or _has_signal(thread, "SigBlk", number):
+        return False
+    processes.send([thread], number)
+    return True
 
 
 def _why_mute(pid: int) -> str:
@@ -90,14 +212,24 @@ def _size(path: str) -> int:
         return 0
 
 
-def _await_dumps(starts: dict[str, int]) -> None:
+def _without_answer(workers: list[_Worker], seconds: float) -> list[_Worker]:
+    """Waits until all have answered or the time is up, and returns those that have not."""
+    deadline = time.monotonic() + seconds
+    while workers and time.monotonic() < deadline:
+        time.sleep(0.005)
+        workers = [worker for worker in workers if not worker.has_answered()]
+    return workers
+
+
+def _wait_until_written(workers: list[_Worker]) -> None:
     deadline = time.monotonic() + _PATIENCE
-    sizes = starts
-    while starts and time.monotonic() < deadline:
-        time.sleep(0.1)
-        sizes, before = {path: _size(path) for path in starts}, sizes
-        if sizes == before and all(sizes[path] != start for path, start in starts.items()):
+    sizes: list[int] = []
+    while time.monotonic() < deadline:
+        before = sizes
+        sizes = [_size(worker.file) for worker in workers]
+        if sizes == before:
             return
+        time.sleep(_WRITING_TIME)
 
 
 def _text(path: str, start: int) -> str:

@@ -67,7 +67,7 @@ def _hook_line(in_container: bool) -> str:
     if not in_container:
         return f"orch_hook={quote(HOOK_FOLDER)}; {export}"
     steps = "mkdir -p -m 700 $orch_hook && [ -O $orch_hook ]"
-    for name in ("collectives.py", "sitecustomize.py"):
+    for name in ("collectives.py", "stacks.py", "sitecustomize.py"):
         with open(os.path.join(HOOK_FOLDER, name), encoding="utf-8") as hook:
             steps += f" && printf %s {quote(hook.read())} >$orch_hook/$$ && mv $orch_hook/$$ $orch_hook/{name}"
     return f"orch_hook=/tmp/orch-hook-$UID; if {{ {steps}; }} 2>/dev/null; then {export}; fi"

@@ -49,7 +49,7 @@ class CollectiveWatch:
         return stall, overview.straggler
 
     def _place(self, rank: int | None) -> None:
-        """A rank whose hook is mute may still answer the signal for stacks. That is sent once in a stall."""
+        """A rank whose hook is mute may still give its stack. It is asked once in a stall."""
         if rank is not None and rank != self._unplaced and rank in self._local:
             in_background(self._read_stack, rank)
         self._unplaced = rank

@@ -2,14 +2,14 @@
 
 A thread polls the counters of PyTorch's Flight Recorder, which costs microseconds. Entries cost milliseconds, with the
 GIL held, so they are read rarely. It calls nothing in torch that lets go of the GIL: a thread that takes it back inside
-C++ while Python exits aborts the process. The messages are `protocol.ranks.RankNews`.
+C++ while Python exits aborts the process. The messages are `protocol.ranks.RankNews`. Between two polls, the thread
+answers requests for the main thread's stack.
 """
 
 from __future__ import annotations
 
 import _thread
 import atexit
-import gc
 import json
 import os
 import sys
@@ -36,7 +36,8 @@ def _initialised_c10d() -> Any:
 
 
 class RankWatcher:
-    def __init__(self, send: Callable[[str], None]) -> None:
+    def __init__(self, send: Callable[[str], None], stack_writer: Any) -> None:
+        self._stack_writer = stack_writer
         self._send, self._main = send, _thread.get_ident()
         self._counters: dict[tuple[str, int], tuple[int, int]] = {}  # enqueued and completed, by recorder and group
         self._looked = self._moved = self._entered_call = self._told = self._sampled = _now()
@@ -50,12 +51,12 @@ class RankWatcher:
     def run(self) -> None:
         errors = 0
         with suppress(OSError), open("/proc/thread-self/comm", "w") as name:
-            name.write("orch-watch")  # it takes the signal for stacks, which so interrupts no call of the job's
+            name.write("orch-watch")  # `runtime/stacks.py` finds the thread by this name
         while errors < _MOST_ERRORS:
-            time.sleep(_POLL)
-            if self.ended:
-                return
             try:
+                self._stack_writer.answer_for(_POLL, self._main)
+                if self.ended:
+                    return
                 self._look()
                 errors = 0
             except Exception:
@@ -154,14 +155,7 @@ class RankWatcher:
         ]
 
     def _stack(self, now: float) -> list[tuple[str, int, str]]:
-        collects = sys.version_info[:2] == (3, 11) and gc.isenabled()  # there a collection in this call can deadlock
-        if collects:
-            gc.disable()
-        try:
-            frame = sys._current_frames().get(self._main)
-        finally:
-            if collects:
-                gc.enable()
+        frame = self._stack_writer.innermost_frame(self._main)
         # Keeping the frame would keep its tensors. So a flag that only debuggers read tells it from the next call's.
         if frame and "/torch/" in frame.f_code.co_filename:
             self._entered_call = now if frame.f_trace_lines else self._entered_call
@@ -185,17 +179,17 @@ def _kind(entry: Any) -> tuple[str, int]:
     return entry["profiling_name"].rpartition(":")[2][:40], elements
 
 
-def watch(send: Callable[[str], None]) -> None:
+def watch(send: Callable[[str], None], stack_writer: Any) -> None:
     if not any(name in os.environ for name in _SIZES):
         version = getattr(sys.modules.get("torch.version"), "__version__", "").split(".")[:2]
         deprecates_old = [int(part) for part in version if part.isdigit()] >= [2, 13]
         os.environ[_SIZES[not deprecates_old]] = "256"  # old versions record nothing unasked, and new ones 2,000
-    watchers = [RankWatcher(send)]
+    watchers = [RankWatcher(send, stack_writer)]
 
     def in_forked_child() -> None:
         """A rank's child is a data loader. One that was forked before there were ranks may become one."""
         if not _initialised_c10d():
-            watchers[0] = RankWatcher(send)
+            watchers[0] = RankWatcher(send, stack_writer)
             _start(watchers[0])
 
     atexit.register(lambda: setattr(watchers[0], "ended", True))

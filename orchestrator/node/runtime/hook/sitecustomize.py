@@ -1,5 +1,5 @@
-"""Loaded by every Python of a job, through PYTHONPATH: on one signal it writes its stacks, for `orch stacks`.
-If the job imports torch, it also runs `collectives.py`.
+"""Loaded by every Python of a job, through PYTHONPATH. It runs `stacks.py`, for `orch stacks`, and if the job imports
+torch, also `collectives.py`.
 
 It must never be noticed otherwise, so it swallows its own errors and then loads the sitecustomize that it hides.
 """
@@ -7,21 +7,28 @@ It must never be noticed otherwise, so it swallows its own errors and then loads
 import os
 import sys
 
+TYPE_CHECKING = False  # to import `typing` would slow every Python's start
+if TYPE_CHECKING:
+    from typing import Any
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SUPERVISOR = os.environ.get("ORCH_SUPERVISOR", "")
+_stack_writer = None
 
 
-def _register() -> None:
-    import faulthandler
+def _run_file(name: str) -> "dict[str, Any]":
+    """Runs one of the hook's files, and returns what it defines. An import would take a name that the job may use."""
+    path = os.path.join(_HERE, name + ".py")
+    names = {"__name__": "orch_" + name}
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), names)
+    return names
 
-    name = "orch-stacks-" + str(os.getpid())
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create(name)
-    else:
-        path = "/dev/shm/" + name
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        os.unlink(path)
-    faulthandler.register(__import__("_signal").SIGRTMIN + 5, file=descriptor, all_threads=True)
+
+def _offer_stacks() -> None:
+    global _stack_writer
+    _stack_writer = _run_file("stacks")["StackWriter"]()
+    _stack_writer.catch_signals()
 
 
 def _send(message: str, descriptors: "tuple[int, ...]" = ()) -> None:
@@ -62,11 +69,7 @@ class _TorchNoticer:
         if name == "torch._C" and self.waiting:
             self.waiting = False
             try:
-                path = os.path.join(_HERE, "collectives.py")
-                with open(path, "rb") as file:
-                    names = {"__name__": "orch_collectives"}  # type: dict[str, object]
-                    exec(compile(file.read(), path, "exec"), names)
-                names["watch"](_send)  # type: ignore[operator]
+                _run_file("collectives")["watch"](_send, _stack_writer)
             except Exception:
                 pass
 
@@ -89,7 +92,7 @@ def _load_hidden() -> None:
 
 
 if __name__ == "sitecustomize":
-    for _step in (_register, _take_own_output, _await_torch):
+    for _step in (_offer_stacks, _take_own_output, _await_torch):
         try:
             _step()
         except Exception:
