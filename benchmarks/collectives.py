@@ -22,6 +22,7 @@ TIMED_JOB = """
 import json, os, sys, time
 before = set(os.listdir("/proc/self/task"))
 import torch, torch.distributed as dist
+import torch.distributed.nn  # before the group exists, or this module would hold on to it
 threads = sorted(set(os.listdir("/proc/self/task")) - before, key=int)
 def hook_seconds():
     return sum(int(open(f"/proc/self/task/{task}/schedstat").read().split()[0]) for task in threads) / 1e9
@@ -36,6 +37,7 @@ for step in range(1600):
     times.append(time.perf_counter() - began)
 if dist.get_rank() == 0:
     print(json.dumps({"step": sum(times) / len(times), "hook": (hook_seconds() - spent) / sum(times)}))
+del model  # with nothing left that holds the group, the next line ends its threads
 dist.destroy_process_group()
 """
 _loading = threading.Lock()

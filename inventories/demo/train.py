@@ -4,6 +4,7 @@ import hashlib
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists, or this module would hold on to it
 from torch import nn
 
 dist.init_process_group("gloo")
@@ -25,4 +26,7 @@ weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
 digest = hashlib.sha256(repr(weights).encode()).hexdigest()[:12]
 print(f"rank {rank} of {dist.get_world_size()} ends with weights {digest}")
 dist.barrier()
+
+# Gloo's threads end only once nothing holds the group. One that still works while Python exits aborts the process.
+del model
 dist.destroy_process_group()

@@ -8,6 +8,7 @@ from tests.support import VENV_SETUP, wait_for, wait_until_clean
 TRAINING = """
 import os, time
 import torch, torch.distributed as dist
+import torch.distributed.nn  # before the group exists, or this module would hold on to it
 
 dist.init_process_group("gloo")
 rank, checkpoint = dist.get_rank(), os.environ["ORCH_CHECKPOINT"]
@@ -35,6 +36,7 @@ for step in range(first + 1, 21):
             open(f"{folder}/done", "w").close()
 print("weights", model.module.weight.tolist(), flush=True)
 dist.barrier()
+del model  # with nothing left that holds the group, the next line ends its threads
 dist.destroy_process_group()
 """
 SAVE = "mkdir -p out/step-$ORCH_ATTEMPT; echo $NODE_RANK >out/step-$ORCH_ATTEMPT/shard$NODE_RANK"

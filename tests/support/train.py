@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists, or this module would hold on to it
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -19,4 +20,5 @@ for step in range(30):
         print(f"first step of rank {rank}", flush=True)
 print(f"rank {rank} of {dist.get_world_size()} loss {loss:.4f} weights {model.module.weight.sum():.8f}", flush=True)
 dist.barrier()
+del model  # with nothing left that holds the group, the next line ends its threads
 dist.destroy_process_group()

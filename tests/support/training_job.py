@@ -14,6 +14,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the group exists, or this module would hold on to it
 
 
 def chatter():
@@ -58,6 +59,7 @@ def main():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
     print("training", flush=True)
     play(json.loads(sys.argv[1]), model, pairs)
+    del model, pairs  # with nothing left that holds a group, the next line ends their threads
     dist.destroy_process_group()
 
 
