@@ -12,7 +12,7 @@ from orchestrator.failures.model import NodeEvidence, Verdict
 from orchestrator.hosts import fold
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import ACTIVE, FINAL, NodeState, Reason, Report
-from orchestrator.run import hardware_faults, states
+from orchestrator.run import hardware_faults, overrides, states
 from orchestrator.run.lines import NodeReader
 from orchestrator.run.records import Attempt
 from orchestrator.run.recovery import LOST
@@ -45,6 +45,8 @@ def verdict(attempt: Attempt) -> Verdict | None:
     found = _judge(attempt, reports)
     if found and any(report.cause for report in reports.values()):
         found = _corroborated(found, reports)
+    if found:
+        found = overrides.as_cause(found, reports, attempt.run.cluster.job.command)
     if not any(report.state in ACTIVE for report in reports.values()):
         attempt.write("verdict", VerdictRecord(basis, found))
         hardware_faults.remember(attempt, found)

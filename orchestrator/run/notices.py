@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.node.protocol.runs import NodeState, Report
-from orchestrator.run import states
+from orchestrator.run import overrides, states
 from orchestrator.run.explain import ALONE, ALONE_FIX
 from orchestrator.run.mirror import NodeMirror
 from orchestrator.run.records import Attempt
@@ -47,6 +47,7 @@ class Notices:
             self._of_early_exits(reports)
             self._of_silence(view, now)
             self._of_collectives(reports)
+        self._of_overrides(reports)
         self._of_training_alone(reports)
 
     def _new(self, topic: str, names: Iterable[str], *, back: str = "") -> list[str]:
@@ -161,7 +162,14 @@ class Notices:
             fix = "Every step waits for it. Look at its data loading, and at its node with `orch top`."
             self._reporter.warn(f"straggler: {straggler.describe()}", fix)
 
+    def _of_overrides(self, reports: Reports) -> None:
+        problem = overrides.problem(reports, self._job.command)
+        if problem and self._new("overrides", ["any"]):
+            self._reporter.warn(problem.message, problem.fix)
+
     def _of_training_alone(self, reports: Reports) -> None:
+        if "overrides" in self._said:
+            return  # that warning has named the cause
         state = states.run_state(reports)
         overdue = state is RunState.RUNNING and time.time() - self._attempt.created > _SLOW_TO_JOIN
         if states.trained_alone(reports) and (overdue or state is RunState.SUCCEEDED) and self._new("alone", [state]):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
-from orchestrator.run import states
+from orchestrator.run import overrides, states
 from orchestrator.run.records import Attempt, QueueRecord, Run
 from orchestrator.run.states import RunState
 from orchestrator.text import count, decode, duration
@@ -119,6 +119,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
         note = f"It waits for {queue.waits_for}."
     elif state is RunState.STOPPED and (cause := states.first_cause(reports)) and cause.kind is Reason.TIME_LIMIT:
         note = f"It reached its time_limit of {duration(run.cluster.job.time_limit or 0)}."
+    elif state is RunState.RUNNING and (apart := overrides.problem(reports, run.cluster.job.command)):
+        note = f"Warning: {apart.message}. {apart.fix}"
     mode, code = controller.mode if controller else "none", run.code
     shown = CodeStatus(code.digest, code.commit, code.dirty) if code else None
     stall = StallStatus.of(states.stall(reports)) if state is RunState.RUNNING else None

@@ -8,6 +8,7 @@ from ..frozen import frozen
 from ..ranges import Ranges
 from . import Question, Request
 from .commands import Container, Environment, StackDump
+from .overrides import Override
 from .ranks import RankNews, Stall, Straggler
 from .samples import Sample
 
@@ -130,6 +131,7 @@ class Report:
     trouble: str = ""  # an error of the supervisor's own
     torch: bool = False
     joined: bool = False
+    overrides: Tuple[Override, ...] = ()
     ranks: Tuple[int, ...] = ()  # those whose output has streams of its own in the log, in the order of those
     straggler: Optional[Straggler] = None
     kernel: Tuple[KernelEvent, ...] = ()  # after a failure

@@ -9,6 +9,7 @@ from shlex import quote
 from .. import shipping
 from ..protocol.runs import Problem, Spec
 from ..runtime import prompt, shell
+from . import overrides
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(shell.__file__)), "hook")
 ARMED = "armed"
@@ -52,9 +53,10 @@ def script(spec: Spec, inbox: str) -> list[str]:
         lines.append(f"[ -e {quote(path)} ] || {_refusal(why)}")
     if spec.sifts_log:
         lines.append(_library_log_line(in_container=bool(environment.container)))
+    values_after_setup = "".join(f"|${{{name}-}}" for name in overrides.NAMES)
     return [
         *lines,
-        f"orch_say {ARMED}",
+        f'orch_say "{ARMED}{values_after_setup}"',
         "read -r -u 8 orch_go || exit",
         "exec 8<&- 9>&-",
         shell.command_line(spec.command),
@@ -95,6 +97,7 @@ class Announcement:
 
     def __init__(self) -> None:
         self.word: str | None = None
+        self.values_after_setup: list[str] = []  # of `overrides.NAMES`; they come with ARMED
         self._held = b""
 
     def filter(self, data: bytes) -> bytes:
@@ -105,6 +108,8 @@ class Announcement:
         word, ended, rest = after.partition(b"\n")
         if ended:
             self.word = word.decode(errors="replace")
+            if self.word.startswith(f"{ARMED}|"):
+                self.word, *self.values_after_setup = self.word.split("|")
             return before + rest
         cut = len(before) if sign else data.rfind(b"\0")
         if cut >= 0 and (sign or _SIGN.startswith(data[cut:])):

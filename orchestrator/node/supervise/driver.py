@@ -182,7 +182,8 @@ class SupervisorDriver:
             self._once(Happened.STACKS_SAVED)
         if Happened.EMPTIED not in self._told:
             left = job.reap()
-            if job.announcement.word == arming.ARMED:
+            if job.announcement.word == arming.ARMED and Happened.ARMED not in self._told:
+                self._observer.note_setup(job.announcement.values_after_setup)
                 self._once(Happened.ARMED)
             if job.exit_code is not None and self._machine.report.ended is None:
                 problem = arming.problem(job.announcement.word, job.exit_code, self._spec)
@@ -277,6 +278,7 @@ class SupervisorDriver:
     def _publish(self) -> None:
         self._facts.update(dropped=bool(self._writer.dropped), torch=self._observer.torch, joined=self._observer.joined)
         self._facts["ranks"] = self._job.ranks
+        self._facts["overrides"] = self._observer.overrides
         if copier := self._process.copier:
             self._facts.update(checkpoint=copier.news.checkpoint, copier_trouble=copier.news.trouble)
         if not self._published or self._published[:2] != (self._machine.report, self._facts):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from threading import Event
 from typing import Callable
 
+from ..protocol.overrides import Override
 from ..protocol.runs import Spec
 from ..protocol.samples import Sample
 from ..threads import in_background
+from . import overrides, rendezvous
 
 _FIRST_LOOK, _SLOWEST_LOOK = 0.7, 30.0
 _FIRST_INTERVAL = 10.0
@@ -26,6 +29,8 @@ class Observer:
         self.torch = False
         self.joined = False
         self.begun = False
+        self.overrides: tuple[Override, ...] = ()
+        self._setup_overrides: tuple[Override, ...] = ()
         self._spec = spec
         self._pids = pids
         self._clock = clock
@@ -33,6 +38,11 @@ class Observer:
         self._rendezvous: tuple[int, list[str], int] | None = None
         self._ended = Event()
         self._due = float("inf")
+
+    def note_setup(self, values: list[str]) -> None:
+        """Takes the values that `overrides.NAMES` had after `setup`."""
+        self._setup_overrides = overrides.of_setup(values, self._spec.environment.env)
+        self.overrides = self._setup_overrides
 
     def begin(self, addresses: list[str]) -> None:
         self._rendezvous = (self._spec.master_port, addresses, self._spec.rank) if addresses[1:] else None
@@ -69,10 +79,15 @@ class Observer:
             self._ended.wait(min(next_sample - time.monotonic(), pause if self._rendezvous else interval))
 
     def _look(self, pids: list[int]) -> None:
-        from . import rendezvous
-
         place = self._rendezvous
         if place:
+            self._look_for_overrides(pids)
             self.torch = self.torch or rendezvous.uses_torch(pids)
             if self.torch and rendezvous.has_joined(pids, *place):
                 self.joined, self._rendezvous = True, None
+
+    def _look_for_overrides(self, pids: list[int]) -> None:
+        found = overrides.of_processes(pids, self._spec.environment.env)
+        if found is not None:
+            from_setup = [each.written for each in self._setup_overrides]
+            self.overrides = tuple(replace(each, in_setup=each.written in from_setup) for each in found)
