@@ -14,6 +14,7 @@ _WORD = r"""(?:[^\s;&|<>'"\\]|[<>]\(|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 _TOKEN = re.compile(
     rf"\\\n|#[^\n]*|[\d&]?[<>]{{1,3}}(?!\()&?[ \t]*(?:{_WORD})?|(?P<end>[;&|\n])|(?P<word>{_WORD})", re.S
 )
+_QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)#[^\n]*""", re.S)
 
 
 class Needed(NamedTuple):
@@ -32,6 +33,29 @@ def simple_commands(command: Command) -> list[list[str]]:
         elif token["word"]:
             commands[-1].append("".join(shlex.split(re.sub(r"\\\n|(\\.)", r"\1", token["word"]))))
     return [words for words in commands if words]
+
+
+def without_continuations(text: str) -> str:
+    """Takes out each backslash that ends a line, with that line break, as the shell does outside single quotes."""
+    return _QUOTED_OR_COMMENT.sub(lambda found: "" if found[0] == "\\\n" else found[0], text)
+
+
+def quote_is_open(text: str) -> bool:
+    """True if the text ends inside a quotation."""
+    return bool(re.search("['\"]", _QUOTED_OR_COMMENT.sub("", text)))
+
+
+def comment_is_open(text: str) -> bool:
+    """True if the text ends inside a comment."""
+    if quote_is_open(text):
+        return False
+    return any(found[0].startswith("#") and found.end() == len(text) for found in _QUOTED_OR_COMMENT.finditer(text))
+
+
+def is_inside_brackets(text: str) -> bool:
+    """True if the text ends inside an array, as in `ARGS=(`, or inside a template's `{{`."""
+    bare = _QUOTED_OR_COMMENT.sub("", text)
+    return bool(re.search(r"=\([^)]*$", bare)) or bare.count("{{") > bare.count("}}")
 
 
 def words_of(command: Command) -> list[str]:

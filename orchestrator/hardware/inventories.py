@@ -22,7 +22,7 @@ from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.shell_text import what_must_exist
 from orchestrator.text import size
 
-_FIRST_COMMAND = 'echo "node $NODE_RANK of $NNODES, master $MASTER_ADDR, NIC $NCCL_SOCKET_IFNAME"'
+_FIRST_COMMAND = 'echo "node $NODE_RANK of $NNODES, master $MASTER_ADDR, NIC $GLOO_SOCKET_IFNAME"'
 _HEAD = """\
 # Written by `orch init`. Try `orch plan`, then `orch up`.
 # The hardware below is a note: orch discovers it again at every start.
@@ -33,7 +33,7 @@ _WORKDIR = "workdir: ~/runs/{run}", "where the command runs: a new folder for ea
 _SYNC = "sync: [.]", "your code, copied into workdir before the start"
 _JOB_HINTS = """\
   # requirements: requirements.txt   # installed into a venv on each node
-  # setup: source venv/bin/activate  # runs first, in the same shell
+  # setup: source ~/venv/bin/activate  # runs first, in the same shell
   # env: {NCCL_DEBUG: WARN}
   # secrets: [HF_TOKEN]              # taken from your environment, and never stored
   # container: {image: rocm/pytorch:latest}

@@ -66,7 +66,7 @@ AREAS: dict[str, dict[str, ClusterCheck | None]] = {
         "same-rocm": alike(software.rocm_of, f"{_ONE_VERSION}: `orch play rocm`."),
         "same-vbios": alike(software.gpu_firmware_of, "Ask the server's maker for one firmware bundle."),
         "same-firmware": alike(software.hca_firmware_of, f"{_ONE_VERSION}, with the HCA vendor's tool."),
-        "same-torch": alike(software.torch_of, drift.SAME_TORCH),
+        "same-torch": software.same_torch,
         "same-rccl": alike(software.collective_of, drift.SAME_TORCH),
         "same-image": alike(software.image_of, "Pull the image again on every node, or name it by its digest."),
         "same-settings": software.settings,

@@ -11,7 +11,7 @@ from orchestrator.events import QUIET, Reporter
 from orchestrator.hardware import nat
 from orchestrator.hardware.rdma_probing import prove_rdma
 from orchestrator.hardware.survey import probe_every_pair, try_gather
-from orchestrator.health import checks, inside, network, software, traffic
+from orchestrator.health import checks, inside, launchers, network, software, traffic
 from orchestrator.health.model import FAIL, OK, SKIPPED, WARN, Answer, Finding, Said, folded
 from orchestrator.health.observations import Observations, each
 from orchestrator.inventory.model import Job
@@ -140,6 +140,8 @@ class _Visit:
     def plan_answers(self, fired: set[str]) -> Said:
         names = [node.name for node in self.nodes]
         answers = list(_doubts(self._plan, names, fired)) if self._plan else []
+        for doubt in launchers.doubts(self._job, min(len(names), self._job.nnodes or len(names))):
+            answers += [(name, doubt) for name in names]
         for secret in self._unset:
             missing = Answer(WARN, f"the secret {secret} is not set on this machine", "Export it before `orch up`.")
             answers += [(name, missing) for name in names]

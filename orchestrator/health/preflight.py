@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from orchestrator.events import Reporter
-from orchestrator.health import basics, drift, torchrun
+from orchestrator.health import basics, drift, launchers, torchrun
 from orchestrator.health.model import SKIPPED, WARN, Answer, Answers, Said, folded
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
@@ -24,6 +24,7 @@ _NOTE = SKIPPED  # said, but not as a warning
 def preflight(facts: dict[str, Facts], plan: Plan, job: Job, reporter: Reporter) -> None:
     if plan.nodes[0].env.get("PET_NNODES") == str(len(plan.nodes)):  # or the user has a scheme of their own
         torchrun.check(job, len(plan.nodes), reporter)
+    launchers.check(job, len(plan.nodes), reporter)
     warned = {name for warning in plan.warnings if warning.topic == "rdma-closed" for name in warning.nodes}
     answers = [
         (node.name, answer)

@@ -196,6 +196,14 @@ def _versions(what: str, versions: set[str]) -> str:
     return f"{what} {' and '.join(known)}" if known else ""
 
 
+def same_torch(nodes: Sequence[Observations]) -> Said:
+    """Compares the nodes' builds of torch, unless no node has one."""
+    if len(nodes) > 1 and all(node.torch.get("absent") for node in nodes):
+        yield from ((node.name, Answer(SKIPPED, "no node has torch")) for node in nodes)
+    else:
+        yield from alike(torch_of, drift.SAME_TORCH)(nodes)
+
+
 def torch_of(node: Observations) -> str:
     if "version" in node.torch:
         return f"torch {node.torch['version']}"

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from orchestrator.errors import InputError
-from orchestrator.inventory import hostfile, native, textfile, yamlfile
+from orchestrator.inventory import hostfile, native, other_tools, spreadsheet, textfile, yamlfile
 from orchestrator.inventory.draft import Draft
 from orchestrator.inventory.yamlfile import Item
 from orchestrator.text import suggestion
@@ -22,6 +22,10 @@ def read_file(path: str) -> Draft:
         return _read_folder(path)
     content = _content(path)
     folder = os.path.dirname(path)
+    if isinstance(content, spreadsheet.Table):
+        return spreadsheet.read(content)
+    if isinstance(content, Item) and (read_host_list := other_tools.reader_for(content)):
+        return read_host_list(content)
     if isinstance(content, Item) and not _is_ansible_yaml(content):
         return native.read(content)
     if isinstance(content, str) and not _is_ansible_ini(content, folder):
@@ -33,7 +37,9 @@ def is_ansible(path: str) -> bool:
     if not os.path.isfile(path):
         return os.path.isdir(path)
     content = _content(path)
-    return _is_ansible_yaml(content) if isinstance(content, Item) else _is_ansible_ini(content, os.path.dirname(path))
+    if isinstance(content, Item):
+        return _is_ansible_yaml(content) and not other_tools.reader_for(content)
+    return isinstance(content, str) and _is_ansible_ini(content, os.path.dirname(path))
 
 
 def _read_folder(folder: str) -> Draft:
@@ -41,10 +47,13 @@ def _read_folder(folder: str) -> Draft:
 
     names = [name for name in listing(folder) if not name.endswith(_NOT_INVENTORIES)]
     paths = [path for name in names if os.path.isfile(path := os.path.join(folder, name))]
-    contents = {path: _content(path) for path in paths}
-    for path, content in contents.items():
-        if isinstance(content, Item) and not content.is_null and not _is_ansible_yaml(content):
+    contents: dict[str, Item | str] = {}
+    for path in paths:
+        content = _content(path)
+        is_other_yaml = isinstance(content, Item) and not content.is_null and not _is_ansible_yaml(content)
+        if is_other_yaml or isinstance(content, spreadsheet.Table):
             raise InputError(f"{folder}: a folder, and not one of Ansible inventories", f"Name a file, such as {path}.")
+        contents[path] = content
     return _read_ansible(contents, folder, folder)
 
 
@@ -61,8 +70,9 @@ def _read_ansible(contents: dict[str, Item | str], origin: str, folder: str) -> 
     return nodes.draft_of(tree, folder)
 
 
-def _content(path: str) -> Item | str:
-    """A YAML tree, or else the text."""
+def _content(path: str) -> Item | spreadsheet.Table | str:
+    """A YAML tree, a table, or else the text."""
+    _refuse_other_kinds_of_file(path)
     text = textfile.read(path, hostfile.MAX_BYTES)
     oversized = len(text.encode()) > textfile.MAX_BYTES
     if (oversized or text.count("\n") > hostfile.MAX_ENTRIES) and (folded := hostfile.fold_repeats(text, path)):
@@ -71,6 +81,8 @@ def _content(path: str) -> Item | str:
         raise textfile.too_large(path)
     if text.startswith("$ANSIBLE_VAULT") or (text.startswith("#!") and os.access(path, os.X_OK)):
         raise _needs_ansible(path, "an encrypted inventory" if text[0] == "$" else "an inventory script")
+    if table := spreadsheet.find_table(text, path):
+        return table
     if not _is_yaml(text, path):
         return text
     root = yamlfile.parse(text, path, tags=("!vault", "!unsafe"))
@@ -79,6 +91,11 @@ def _content(path: str) -> Item | str:
     if "!vault" in text or "!unsafe" in text:  # Ansible's tags mean nothing in orch's own format
         return root if _is_ansible_yaml(root) else yamlfile.parse(text, path)
     return root
+
+
+def _refuse_other_kinds_of_file(path: str) -> None:
+    if path.lower().endswith((".xlsx", ".xls", ".ods", ".numbers")):
+        raise InputError(f"{path}: orch cannot read a workbook", "Save the sheet as CSV, and name that file.")
 
 
 def _needs_ansible(path: str, what: str) -> InputError:

@@ -23,7 +23,9 @@ _MOST_SLOTS = 16  # after a colon: no sshd listens this low
 _LEAST_PORT = 1024  # and no machine has this many GPUs
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
+    """The hosts that one place in a file names, and what it says about them."""
+
     names: list[str]
     settings: Settings
     where: Item
@@ -32,7 +34,7 @@ class _Entry(NamedTuple):
 def read(text: str, path: str) -> Draft:
     lines = [_COMMENT.sub("", line).strip() for line in text.split("\n")]
     filled = [Item(line, path, number) for number, line in enumerate(lines, 1) if line]
-    entries: list[_Entry] = []
+    entries: list[Entry] = []
     total = 0
     with Mistakes() as mistakes:
         for where in filled:
@@ -42,7 +44,7 @@ def read(text: str, path: str) -> Draft:
                     total += len(entry.names)
             if total > MAX_ENTRIES:
                 raise too_many_nodes(where)
-    return _draft(_repeats_as_slots(entries) if len(filled) > 1 else entries)
+    return draft_of(_repeats_as_slots(entries) if len(filled) > 1 else entries)
 
 
 def fold_repeats(text: str, path: str) -> str | None:
@@ -59,11 +61,11 @@ def fold_repeats(text: str, path: str) -> str | None:
 
 
 def read_typed(text: str) -> Draft:
-    return _draft(_listed(text, Item(text, "the host list")))
+    return draft_of(_listed(text, Item(text, "the host list")))
 
 
-def _listed(text: str, where: Item) -> list[_Entry]:
-    entries: list[_Entry] = []
+def _listed(text: str, where: Item) -> list[Entry]:
+    entries: list[Entry] = []
     total = 0
     for term in hosts.split(text):
         entries.append(_address(term, where))
@@ -73,7 +75,7 @@ def _listed(text: str, where: Item) -> list[_Entry]:
     return entries
 
 
-def _entries(where: Item, *, alone: bool) -> list[_Entry]:
+def _entries(where: Item, *, alone: bool) -> list[Entry]:
     if fix := lookalike(where.text("a line")):
         raise where.mistake("this line has a character that only looks like the right one", fix)
     words = re.sub(r" ?([=,]) ?", r"\1", " ".join(where.text("a line").split())).split()
@@ -102,7 +104,7 @@ def _options(words: list[str], where: Item) -> Settings:
     }
 
 
-def _address(term: str, where: Item) -> _Entry:
+def _address(term: str, where: Item) -> Entry:
     """The number in `host:N` is slots to MPICH and Horovod, and a port to Ansible and everyone else."""
     names, settings = read_address(term, where)
     if any(name.isdecimal() for name in names) and "[" not in term:
@@ -114,10 +116,10 @@ def _address(term: str, where: Item) -> _Entry:
         host = term.rpartition(":")[0]
         fix = f"In a file, write `{host} port={number}` or `{host} slots={number}`."
         raise where.mistake(f"in {quoted(term)}, {number} may be a port or a number of slots", fix)
-    return _Entry(names, settings, where)
+    return Entry(names, settings, where)
 
 
-def _repeats_as_slots(entries: list[_Entry]) -> list[_Entry]:
+def _repeats_as_slots(entries: list[Entry]) -> list[Entry]:
     """PBS and MPI name a host once for each slot. Uneven repeats are more likely a slip, and stay a mistake."""
     counts = Counter(name for entry in entries for name in entry.names)
     slots = set(counts.values())
@@ -127,8 +129,8 @@ def _repeats_as_slots(entries: list[_Entry]) -> list[_Entry]:
     return [entry._replace(settings={"nproc_per_node": max(slots)}) for entry in firsts.values()]
 
 
-def _draft(entries: list[_Entry]) -> Draft:
-    """Rented machines often share an address and differ by port, which then joins their names."""
+def draft_of(entries: list[Entry]) -> Draft:
+    """Makes a node of each host. Where hosts share an address and differ by port, the port joins their names."""
     ports: dict[str, set[int | None]] = {}
     for entry in entries:
         ports.setdefault(entry.names[0], set()).add(entry.settings.get("port"))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import Mistakes, lookalike, quoted
 from orchestrator.inventory.model import CheckpointPattern, Container, Job, Notify
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.node.secrets import looks_like_token
 from orchestrator.shell_text import words_of
 
 PER_NODE = ("workdir", "env", "nproc_per_node")
@@ -74,6 +76,9 @@ def _setting_layer(setting: str) -> Layer:
     place = f"--set {key[:60]}"
     if key.partition(".")[0] in keys.NODE.keys() - keys.JOB.keys():
         raise InputError(f"{place}: this is a node's key, and --set takes the job's", "Set it in the inventory.")
+    if re.fullmatch(r"[A-Z_][A-Z0-9_]*", key) and key.lower() not in keys.JOB:
+        shown = "…" if looks_like_token(key, text) or len(text) > 30 or not text.isprintable() else shlex.quote(text)
+        raise InputError(f"{place}: the job has no such key", f"Did you mean `--set env.{key}={shown}`?")
     if not text and not key.startswith(("env.", "params.")):
         return _layer(key, Item("", place, plain=True))._replace(cleared=(key,))
     if key in ("env", "params", "container"):

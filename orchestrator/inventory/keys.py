@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from orchestrator.errors import InputError
 from orchestrator.inventory import kinds
 from orchestrator.inventory.kinds import Kind, list_of, matching, one_of, whole_number, words
-from orchestrator.inventory.mistakes import Mistakes, choose_from, quoted
+from orchestrator.inventory.mistakes import Mistakes, choose_from, lookalike, quoted
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.text import suggestion
 
 Settings = dict[str, Any]
 
@@ -45,6 +46,8 @@ def unknown(item: Item, name: str, table: Mapping[str, object], what: str) -> In
         fix = "It belongs at the start of a line in the inventory."
     elif name.startswith(tuple(f"{key}:" for key in table)):
         fix = "Put a space after the colon."
+    elif table is JOB and not lookalike(name) and not suggestion(name[:60].lower(), table):
+        fix = "For a variable, write env.NAME; for a template, params.NAME. `orch inventory --schema` lists the keys."
     else:
         fix = choose_from(name, table)
     return item.mistake(f"unknown key {quoted(name)} in {what}", fix)

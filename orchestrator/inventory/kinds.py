@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from orchestrator import hosts
 from orchestrator.errors import InputError
+from orchestrator.inventory import folding
 from orchestrator.inventory.mistakes import Mistakes, choose_from, located, lookalike, quoted
 from orchestrator.inventory.yamlfile import Item
+from orchestrator.shell_text import without_continuations
 from orchestrator.text import seconds_in
 
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
@@ -78,8 +80,9 @@ def shell_words(item: Item, key: str) -> tuple[str, ...]:
         return tuple(word.text(f"each word of {key}") for word in item.sequence(key, "Put the text in quotes."))
     if len(item.value) > _MAX_SHELL_WORDS:
         raise item.mistake(f"{key} is longer than {_MAX_SHELL_WORDS:,} characters", "Write it as a list of words.")
+    text = folding.shell_text(item, key, only_arguments=True)
     try:
-        return tuple(shlex.split(item.value))
+        return tuple(shlex.split(without_continuations(text)))
     except ValueError as error:
         raise item.mistake(f"{key}: {str(error).lower()}", "Close the quote, or write a list of words.") from None
 
@@ -145,7 +148,7 @@ def _duration(item: Item, key: str) -> float | None:
         return None
     seconds = seconds_in(text)
     if seconds is None:
-        raise wrong(item, key, "a time", "Write seconds, 90s, 10m, 2h or off.")
+        raise wrong(item, key, "a time", "Write seconds, 90s, 10m, 2h, 7d or off.")
     return seconds
 
 
@@ -170,7 +173,7 @@ def _path(item: Item, key: str) -> str:
 
 def _shell_text(item: Item, key: str) -> str:
     """Text copied from a web page has no-break spaces, at which a shell does not part words."""
-    text = item.text(key)
+    text = folding.shell_text(item, key)
     if "\u00a0" in text and "\u00a0" in re.sub(r"'[^']*'|\"[^\"]*\"|#.*", "", text):
         raise item.mistake(f"{key} has a character that only looks like a space", lookalike("\u00a0"))
     return text

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,12 @@ from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import Mistakes
 from orchestrator.inventory.model import Cluster, Node
 from orchestrator.inventory.select import groups_of, limit_to
+from orchestrator.node.secrets import looks_like_token
 
 MAX_VARIABLES = 5_000_000
 
 _DEFAULT_FILES = ("inventory.yml", "inventory.yaml")
-_FILE_ENDINGS = (".yml", ".yaml", ".json", ".ini", ".txt", ".cfg")
+_FILE_ENDINGS = (".yml", ".yaml", ".json", ".ini", ".txt", ".cfg", ".csv", ".tsv")
 
 
 def load(
@@ -46,7 +48,8 @@ def load(
     Mistakes.raise_all(draft.unusable[node.name] for node in chosen if node.name in draft.unusable)
     if all(node.spare for node in chosen):
         raise InputError(f"{origin}: every node is a spare", "Take `spare` off the nodes that should work.")
-    return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, tuple(draft.notes))
+    notes = (*draft.notes, *_token_hints(chosen))
+    return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, notes)
 
 
 def varied(
@@ -65,7 +68,18 @@ def varied(
     cleared = {key: None for layer in typed for key in layer.cleared if key in job.PER_NODE and key != "env"}
     changes: Settings = {**cleared, **job.merge(resolved.below_nodes, resolved.above_nodes)}
     nodes = [replace(node, **job.merge({"env": node.env}, changes)) for node in cluster.nodes]
-    return replace(cluster, nodes=limit_to(nodes, limit), job=resolved.job)
+    notes = tuple(dict.fromkeys([*cluster.notes, *_token_hints(nodes)]))
+    return replace(cluster, nodes=limit_to(nodes, limit), job=resolved.job, notes=notes)
+
+
+def _token_hints(nodes: Iterable[Node]) -> list[str]:
+    variables = {variable for node in nodes for variable in node.env.items()}
+    names = sorted({name for name, value in variables if looks_like_token(name, value)})
+    return [
+        f"env.{name} looks like a token, and `env` is stored with the run. "
+        f"Write `secrets: [{name}]` instead, and export {name} where orch runs."
+        for name in names
+    ]
 
 
 def _default_source() -> str:
@@ -79,6 +93,7 @@ def _default_source() -> str:
 def _read(source: str) -> tuple[Draft, str, str]:
     """The draft, what Cluster.source calls it, and the folder where its paths start."""
     path = os.path.expanduser(source) if "\0" not in source else source
+    _refuse_a_script(source)
     if os.path.exists(path) or "/" in path or path.endswith(_FILE_ENDINGS):
         draft, origin = formats.read_file(path), os.path.abspath(path)
         folder = origin if os.path.isdir(path) else os.path.dirname(origin) if os.path.isfile(path) else os.getcwd()
@@ -90,6 +105,16 @@ def _read(source: str) -> tuple[Draft, str, str]:
     if not draft.nodes:
         raise InputError(f"{source}:1: there are no nodes", "List them, as in `nodes: [gpu1, gpu2]`.")
     return draft, origin, folder
+
+
+def _refuse_a_script(source: str) -> None:
+    """Catches `orch up train.py`. Ansible's inventory scripts, which take `--list`, get a message of their own."""
+    runner = {".py": "torchrun", ".sh": "bash"}.get(os.path.splitext(source)[1])
+    if not runner or "," in source:
+        return
+    if os.path.isfile(source) and os.access(source, os.X_OK) and "--list" in textfile.read(source):
+        return
+    raise InputError(f"{source} is not an inventory", f"To run it: orch up -- {runner} {shlex.quote(source)}")
 
 
 def _check_size(nodes: Iterable[list[Settings]], origin: str) -> None:

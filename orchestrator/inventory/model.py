@@ -77,7 +77,7 @@ class Cluster:
     job: Job = field(default_factory=Job)
     source: str = ""  # the inventory's absolute path, or the host list as typed
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)  # every group's members, before any limit
-    notes: tuple[str, ...] = ()  # what a foreign inventory says that orch does not act on
+    notes: tuple[str, ...] = ()  # warnings from reading it, such as settings that orch does not act on
 
     @property
     def active(self) -> tuple[Node, ...]:

@@ -23,9 +23,28 @@ _STANDARD = "tag:yaml.org,2002:"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SURROGATE_PAIR = re.compile(r"\\\\|\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _EXPONENT = re.compile(r"-?[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]+")
+_LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")
+_ANCHOR_AND_TAG = re.compile(r"^(?:[&!]\S*\s*)+")
 _FLOAT = "!!float"  # marks JSON's 1e-5, which YAML 1.1 takes for text
 _RESOLVER: Any = yaml.resolver.Resolver()
 _CONSTRUCTOR = yaml.constructor.SafeConstructor()
+
+
+class WrittenLine(NamedTuple):
+    """One line's part of a value that spans several."""
+
+    number: int
+    text: str  # without indentation, quotes and escapes
+    width: int  # of the whole line in the file
+
+
+class _Span(NamedTuple):
+    """Where a value stands whose lines YAML has folded."""
+
+    file_lines: list[str]
+    start: Any  # the parser's marks
+    end: Any
+    style: str  # a quote, `>`, or nothing
 
 
 class Item(NamedTuple):
@@ -36,6 +55,7 @@ class Item(NamedTuple):
     line: int = 0
     plain: bool = False  # written without quotes, so YAML may give it a type
     tag: str | None = None  # such as `!unsafe`; only those that the caller allows
+    folded: _Span | None = None
 
     @property
     def place(self) -> str:
@@ -69,6 +89,26 @@ class Item(NamedTuple):
         found = "list" if isinstance(self.value, list) else "mapping"
         raise self.mistake(f"{what} must be one value, not a {found}", "If this is meant as text, put it in quotes.")
 
+    def written_lines(self) -> list[WrittenLine]:
+        """The lines that YAML folded into this text, but for blank ones. Empty if it folded none."""
+        if not self.folded:
+            return []
+        file_lines, start, end, style = self.folded
+        whole_lines = file_lines[start.line : end.line + 1]
+        parts = list(whole_lines)
+        parts[-1] = parts[-1][: end.column] if end.line < len(file_lines) else parts[-1]
+        parts[0] = "" if style == ">" else _ANCHOR_AND_TAG.sub("", parts[0][start.column :])
+        if style in ("'", '"'):
+            parts[-1] = parts[-1].removesuffix(style)
+            first = next(index for index, part in enumerate(parts) if part.strip() or index == len(parts) - 1)
+            parts[first] = parts[first].lstrip().removeprefix(style)
+            parts = [_unescaped(part, style) for part in parts]
+        return [
+            WrittenLine(number=start.line + 1 + index, text=part.strip(" \t"), width=len(whole_lines[index]))
+            for index, part in enumerate(parts)
+            if part.strip()
+        ]
+
     def source(self) -> Any:
         """Plain Python data in which every scalar is its source text."""
         if isinstance(self.value, dict):
@@ -93,6 +133,17 @@ class Item(NamedTuple):
         return lookalike(self.value) or ("Put a space after the colon." if re.match(r"\w+:\S", self.value) else "")
 
 
+def _unescaped(part: str, quote: str) -> str:
+    """One line of a quoted value, as it reads inside that value."""
+    if quote == "'":
+        return part.replace("''", "'")
+    without_escaped_break = re.sub(r"(\\.)|\\$", r"\1", part)
+    try:
+        return str(yaml.load(f'"{without_escaped_break}"', _LOADER))
+    except yaml.YAMLError:
+        return part
+
+
 def read(path: str | os.PathLike[str]) -> Item:
     return parse(textfile.read(path), os.fspath(path))
 
@@ -103,7 +154,7 @@ def parse(text: str, file: str, *, tags: tuple[str, ...] = ()) -> Item:
     if is_json:
         text = _SURROGATE_PAIR.sub(_one_escape, text)
     try:
-        return _Builder(yaml.parse(text, _LOADER), file, tags, is_json).document()
+        return _Builder(text, file, tags, is_json).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_mistake(error, text, file) from None
     except (yaml.YAMLError, UnicodeError):
@@ -137,8 +188,10 @@ class _Anchor(NamedTuple):
 class _Builder:
     """Works on the parser's events, so that a limit stops the reading before memory or the stack is spent."""
 
-    def __init__(self, events: Iterator[Any], file: str, tags: tuple[str, ...], is_json: bool) -> None:
-        self._events, self._file, self._tags, self._is_json = events, file, tags, is_json
+    def __init__(self, text: str, file: str, tags: tuple[str, ...], is_json: bool) -> None:
+        self._events: Iterator[Any] = yaml.parse(text, _LOADER)
+        self._lines = _LINE_BREAK.split(text)
+        self._file, self._tags, self._is_json = file, tags, is_json
         self._anchors: dict[str, _Anchor] = {}
         self._values = self._characters = self._deepest = 0
 
@@ -181,7 +234,10 @@ class _Builder:
         plain = bool(standard and not tag.endswith("str")) if tag else not event.style
         if plain and self._is_json and _EXPONENT.fullmatch(event.value):
             kept = _FLOAT
-        return Item(event.value, self._file, line, plain, kept)
+        folded = None
+        if event.style != "|" and event.end_mark.line > event.start_mark.line:
+            folded = _Span(self._lines, event.start_mark, event.end_mark, event.style or "")
+        return Item(event.value, self._file, line, plain, kept, folded)
 
     def _children(self, depth: int) -> Iterator[Item]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
@@ -249,6 +305,9 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, file: str) -> InputE
     what = f"invalid YAML: {error.problem}"
     if "nesting depth" in what:  # libyaml looks ahead, and may meet its own limit before we meet ours
         return InputError(f"{file}:{stumbled + 1}: {_TOO_DEEP}", "Flatten it.")
+    if key := _pasted_shell_key(lines, began if unclosed else stumbled):
+        fix = f"Write `{key}: |`, with all its lines indented below it."
+        return InputError(f"{file}:{(began if unclosed else stumbled) + 1}: {what}", fix)
     for number in (began, stumbled) if unclosed else (stumbled, max(stumbled - 1, 0), 0):
         line = re.sub(r"(^|\s)#.*", "", lines[number][:500])
         fix = lookalike(line) or next((fix for slip, fix in _SLIPS if re.search(slip, line)), "")
@@ -259,3 +318,13 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str, file: str) -> InputE
     return InputError(
         f"{file}:{stumbled + 1}: {what}", "Check this line's indentation, and the colon on the one above."
     )
+
+
+def _pasted_shell_key(lines: list[str], number: int) -> str:
+    """`command` or `setup`, if the line at `number` is no key and follows that one."""
+    if re.match(r"\s*[\w.-]+\s*:|\s*\t|\s*```|[<=>]{7}", lines[number]):
+        return ""
+    for line in reversed(lines[:number]):
+        if key := re.match(r"\s*([\w.-]+):(\s|$)(?!\s*\[)", line):
+            return key[1] if key[1] in ("command", "setup") else ""
+    return ""

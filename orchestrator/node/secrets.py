@@ -12,6 +12,12 @@ MASK = "***"
 # Both are for upper-case text, and are POSIX expressions too, so that bash can use them.
 SECRET_WORD = "TOKEN|SECRET|PASSWO?R?D|PASSPHRASE|CREDENTIALS?|API.?KEY|ACCESS.?KEY|SECRET.?KEY|PRIVATE.?KEY"
 SECRET_NAME = f"({SECRET_WORD})S?[0-9]*(_|$)|(^|_)(KEY|PASS|PWD|AUTH|PAT)_?[0-9]*$"
+# How the tokens of Hugging Face, GitHub, OpenAI and AWS begin.
+TOKEN_SHAPE = r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})"
+_PASSWORD_IN_URL = r"://[^/\s:@]*:[^/\s@]+@"
+_ABOUT_A_SECRET = r"_(FILE|PATH|DIR|URL|NAME|TYPE)$|(^|_)(EOS|BOS|PAD|UNK|SEP|MASK)_TOKEN"
+_NO_SECRET_VALUE = r"[\d.]*|[/~$<].*|\.\.?/.*|true|false|none|null"
+_SHORTEST_TOKEN = 6
 _SHORTEST, _SHORTEST_PART = 4, 6  # masking anything shorter would garble ordinary output
 _LONGEST_QUOTED_TWICE = 128
 _ORDINARY_WORD = r"\W{0,5}(?:[A-Z]?[a-z]{0,11}|[A-Z]{0,12}|[\d.]{0,9})\W{0,5}"
@@ -20,6 +26,15 @@ _C_ESCAPES = dict(zip("\a\b\x1b\f\n\r\t\v\\'", "abEfnrtv\\'"))
 
 def looks_secret(name: str) -> bool:
     return bool(re.search(SECRET_NAME, name.upper()))
+
+
+def looks_like_token(name: str, value: str) -> bool:
+    """True if a variable seems to hold a secret itself, and not a setting such as MAX_TOKENS or HF_TOKEN_PATH."""
+    if re.search(TOKEN_SHAPE, value) or re.search(_PASSWORD_IN_URL, value):
+        return True
+    if len(value) < _SHORTEST_TOKEN or not looks_secret(name) or re.search(_ABOUT_A_SECRET, name.upper()):
+        return False
+    return not re.fullmatch(_NO_SECRET_VALUE, value, re.IGNORECASE)
 
 
 class Masker:

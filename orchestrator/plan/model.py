@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
 from orchestrator.errors import NotReady
 from orchestrator.node import convert
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.verbs import PortSettings
+from orchestrator.node.secrets import MASK, looks_like_token
 
 PROVED, FAILED, UNPROVED = "proved", "failed", "unproved"
 
@@ -103,6 +104,16 @@ class Plan:
     @property
     def world_size(self) -> int:
         return sum(node.nproc for node in self.nodes)
+
+    def without_tokens(self) -> Plan:
+        """Returns a copy to show or pass on, in which variables that look like tokens are masked."""
+        variables = {variable for node in self.nodes for variable in node.env.items()}
+        masked = {name for name, value in variables if looks_like_token(name, value)}
+        nodes = (
+            replace(node, env={name: MASK if name in masked else value for name, value in node.env.items()})
+            for node in self.nodes
+        )
+        return replace(self, nodes=tuple(nodes))
 
     def to_json(self) -> dict[str, Any]:
         nodes, warnings = ([dict(vars(each)) for each in group] for group in (self.nodes, self.warnings))

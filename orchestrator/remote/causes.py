@@ -23,7 +23,7 @@ def of_network(words: str, port: int) -> Failure | None:
     """From the C library's words, which is also all that ssh or a jump host passes on."""
     words = words.lower()
     if any(sign in words for sign in ("not known", "name resolution", "no address associated", "could not resolve")):
-        return Failure("the host name was not found", "Check its spelling, or give its address as `host:`.")
+        return Failure("the host name was not found", "Check its spelling, or give its address.")
     if "connection refused" in words:
         return Failure(f"the connection to port {port} was refused", "Start sshd there, or set `port:`.")
     # A jump host's sshd says only "open failed" when it has no route at all.

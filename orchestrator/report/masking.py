@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from orchestrator.node.secrets import MASK, SECRET_WORD, Masker, looks_secret
+from orchestrator.node.secrets import MASK, SECRET_WORD, TOKEN_SHAPE, Masker, looks_secret
 
 _NAME = f"(?:{SECRET_WORD})"
 # A tokenizer's `eos_token` is no secret.
@@ -14,7 +14,7 @@ _FLAG = re.compile(rf"(?i)(--[\w-]{{0,40}}{_NAME}(?: +|', '))('[^'\n]*'|\"[^\"\n
 _VARIABLE = re.compile(r"\b([A-Z][A-Z0-9_]{0,80})=('[^'\n]*'|\"[^\"\n]*\"|[^\s;'\"]+)")
 _LOGIN = re.compile(r"(://)[^/\s@]+(?=@)")
 _BEARER = re.compile(r"(Bearer )[\w.~+/=-]+")
-_SHAPES = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})")
+_SHAPES = re.compile(TOKEN_SHAPE)
 _SHORTEST = 6  # a value such as `1` cannot be taken out of everything else
 
 

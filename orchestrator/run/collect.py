@@ -25,7 +25,8 @@ def collect(run: Run, folder: Path, selection: Selection) -> None:
     for attempt in attempts:
         place = folder if attempt is attempts[-1] else folder / f"attempt-{attempt.number}"
         (place / "nodes").mkdir(parents=True, exist_ok=True)
-        (place / "plan.json").write_text(json.dumps((attempt.plan() or Plan(())).to_json(), indent=2) + "\n")
+        plan = (attempt.plan() or Plan(())).without_tokens()
+        (place / "plan.json").write_text(json.dumps(plan.to_json(), indent=2) + "\n")
         for name in attempt.names:
             if selection.nodes is None or name in selection.nodes:
                 log, target = attempt.log(name), place / "nodes" / f"{name}.log"

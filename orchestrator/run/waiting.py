@@ -190,6 +190,8 @@ class Wait:
         return NotReady("too few GPUs are free; nothing was started", fix, [*problems, *self._errors.values()])
 
     def _never(self, want: Want) -> NotReady:
+        if want.gpus and self._usable and not any(self._usable.values()):
+            return NotReady("no node has a GPU that the job can open", "Leave `gpus` out.", list(self._errors.values()))
         fit = sharing.eligible(want, self._usable)
         unfit = {name: indexes for name, indexes in self._usable.items() if name not in fit}
         problems = [NodeError(name, f"the job can open {_listed(indexes)}") for name, indexes in unfit.items()]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from orchestrator.inventory import kinds
+from orchestrator.inventory import folding, kinds
 from orchestrator.inventory.mistakes import located, quoted
 from orchestrator.inventory.yamlfile import Item
 from orchestrator.node.checkpoints.layouts import LAYOUTS
@@ -72,7 +72,10 @@ def build(path: Path, documents: Sequence[Item], read: Callable[[Path], str]) ->
                 yield name, item
 
     def expressions(key: str, pattern: str, example: str, shell: bool = False) -> dict[str, Expression]:
-        return {name: Expression(item, item.text(name), shell=shell) for name, item in section(key, pattern, example)}
+        return {
+            name: Expression(item, folding.shell_text(item, name) if shell else item.text(name), shell=shell)
+            for name, item in section(key, pattern, example)
+        }
 
     identifier = "[A-Za-z_][A-Za-z0-9_]*"
     declared: dict[str, dict[str, Item]] = {}
@@ -93,7 +96,7 @@ def build(path: Path, documents: Sequence[Item], read: Callable[[Path], str]) ->
         resume_flags=expressions("resume_flags", r"--[\w.-]+", "--resume"),
         files={name: _file(item, read) for name, item in section("files", r"\w[\w.-]*", "config.json")},
         checkpoints=layout,
-        command=Expression(top["command"], top["command"].text("command").strip(), shell=True),
+        command=Expression(top["command"], folding.shell_text(top["command"], "command").strip(), shell=True),
     )
     output = template.params.get("output_dir")
     if layout and not (output and output.type == "output" and (output.required or output.default)):

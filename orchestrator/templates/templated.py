@@ -20,7 +20,7 @@ from orchestrator.templates.model import Launch, Lineage
 from orchestrator.templates.render import TemplateScope, plan_values
 from orchestrator.templates.template import Template
 from orchestrator.text import count
-from orchestrator.transfer import disks, sameness
+from orchestrator.transfer import disks, sameness, sync
 from orchestrator.transfer.checkpoints import Folders, require_volume
 from orchestrator.transfer.disks import Disk
 from orchestrator.transfer.resume import Resume
@@ -139,11 +139,13 @@ class Preparation:
 
     def _require_paths(self, wanted: Mapping[str, list[paths.Mention]], seen: Mapping[str, Disk]) -> None:
         workdirs = {session.name: session.node.workdir for session in self.fleet}
+        if self.dry_run:  # nothing has been synced yet
+            wanted = {name: [each for each in wanted[name] if not sync.brings(self.job, each.path)] for name in wanted}
         absent = [found for name in seen for found in paths.missing(wanted[name], name, workdirs[name], seen)]
         self._warn([error for part, error in absent if part in (self.job.setup or "")], ", unless `setup` makes it")
         problems = [error for part, error in absent if part not in (self.job.setup or "")]
         if problems and self.dry_run:
-            self._warn(problems, ", unless `sync` brings it" if self.job.sync else "")
+            self._warn(problems)
         elif problems:
             nodes = count(len({problem.node for problem in problems}), "node")
             raise NotReady(f"files that the job needs are missing on {nodes} of {len(seen)}", problems=problems)

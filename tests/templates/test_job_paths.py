@@ -30,14 +30,20 @@ def test_hub_ids_stay_and_paths_become_absolute(disks):
     assert seen["--output_dir"] == f"{disks.folders[1]}/output/swift-sft/Qwen3.5-4B"
 
 
-def test_a_plan_before_the_first_sync_warns_and_makes_nothing(disks):
+@pytest.mark.parametrize("is_here", [True, False])
+def test_a_plan_before_the_first_sync_looks_in_the_code_and_makes_nothing(disks, tmp_path_factory, is_here):
+    project = tmp_path_factory.mktemp("project")
+    (project / ("train.py" if is_here else "other.py")).touch()
     for index, folder in enumerate(disks.folders):
         disks.move(index, folder.parent / "not-yet")
-    seen = disks.prepare(replace(job_of("torchrun", "train.py"), sync=(".",)), dry_run=True)
+    seen = disks.prepare(replace(job_of("torchrun", "train.py"), sync=(".",), base_dir=str(project)), dry_run=True)
     workdir = disks.folders[0].parent / "not-yet"
     assert seen[0].words[-1] == f"{workdir}/train.py"
-    [warning] = disks.heard.warnings
-    assert warning.endswith(f"there is no train.py in {workdir}, unless `sync` brings it")
+    if is_here:
+        assert disks.heard.warnings == []
+    else:
+        [warning] = disks.heard.warnings
+        assert f"there is no train.py in {workdir}" in warning
     assert not workdir.exists()
 
 

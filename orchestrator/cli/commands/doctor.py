@@ -18,8 +18,11 @@ from orchestrator.inventory.requirements import with_packages
 from orchestrator.remote.connector import Connector
 from orchestrator.templates import prepare
 
+TAKES_TRAILING_WORDS = True
+
 
 def command(
+    context: typer.Context,
     inventory: options.InventoryArgument = None,
     inventory_option: options.InventoryOption = None,
     limit: options.Limit = None,
@@ -39,11 +42,15 @@ def command(
     \b
     Examples:
       orch doctor
+      orch doctor -- torchrun train.py
       orch doctor -i 'gpu[01-64],' --deep
       orch doctor --limit gpu17 --verbose
     """
     source = options.one_inventory(inventory, inventory_option)
-    cluster = load(source, limit=limit, job_file=job_file, template=template, settings=settings)
+    words = options.trailing_words(context)
+    cluster = load(source, limit=limit, job_file=job_file, template=template, settings=settings, command=words)
+    for note in cluster.notes:
+        console.reporter.warn(note)
     cluster = workdir.filled(replace(cluster, job=with_packages(cluster.job)))
     template_env = prepare.check(cluster.job)
     with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:

@@ -12,6 +12,7 @@ from orchestrator import api
 from orchestrator.cli import options
 from orchestrator.cli.views import console
 from orchestrator.errors import InputError
+from orchestrator.health import launchers
 from orchestrator.inventory.model import Cluster
 from orchestrator.plan.model import NodePlan
 from orchestrator.remote.connector import Access
@@ -67,7 +68,9 @@ def command(
 
 def show(cluster: Cluster, access: Access, *, probe: bool, as_json: bool) -> None:
 
-    plan = api.plan(cluster, probe=probe, access=access, reporter=console.reporter)
+    plan = api.plan(cluster, probe=probe, access=access, reporter=console.reporter).without_tokens()
+    for doubt in launchers.doubts(cluster.job, len(plan.nodes)):
+        console.reporter.warn(doubt.message, doubt.fix)
     if as_json:
         shown = plan.to_json()
         for node in shown["nodes"]:
