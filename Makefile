@@ -72,6 +72,7 @@ tools:
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
 
 .venv/.demo-installed: pyproject.toml $(LOCK) | .venv/bin/pip
+	@echo "Installing PyTorch; this takes minutes."
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) torch numpy --editable .
 	touch $@
 

@@ -37,7 +37,8 @@ def attend(start: Start, names: Iterable[str], *, detach: bool, as_json: bool) -
             print(now.run)
         console.reporter.note(f"`orch logs -f {now.run}` follows it, and `orch down {now.run}` stops it.")
         return
-    summary.show_ending(now, explain.verdict(attempt) if now.state == "failed" else None)
+    verdict = explain.verdict(attempt) if now.state == "failed" else None
+    summary.show_ending(now, verdict, output_was_shown=not detach)
     raise typer.Exit(130 if interrupted else 0 if now.state == "succeeded" else 1)
 
 

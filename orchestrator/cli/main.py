@@ -6,6 +6,7 @@ import gc
 import importlib
 import io
 import os
+import shlex
 import sys
 from typing import Annotated, Any
 
@@ -52,6 +53,16 @@ PANELS = {
         "play": "Run a playbook.",
     },
 }
+# What other tools call these commands. By spelling alone, "stop" would lead to "top".
+_OTHER_NAMES = {
+    **dict.fromkeys(["stop", "kill", "cancel"], "down"),
+    **dict.fromkeys(["start", "run", "launch", "submit"], "up"),
+    **dict.fromkeys(["ls", "list", "ps", "jobs", "queue"], "runs"),
+    **dict.fromkeys(["tail", "attach"], "logs"),
+    **dict.fromkeys(["rm", "delete"], "clean"),
+    "resume": "restart",
+}
+_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "python", "python3"}
 _NAMES_OF_FILES = ("FILE", "DIR", "INV", "PLAYBOOK")
 
 
@@ -77,26 +88,48 @@ class Commands(TyperGroup):
             return None, None, args[1:]
         from orchestrator.text import suggestion
 
-        return ctx.fail(f'No such command "{args[0]}". {suggestion(args[0], self.list_commands(ctx))}')
+        hint = suggestion(_OTHER_NAMES.get(args[0], args[0]), self.list_commands(ctx))
+        return ctx.fail(f'No such command "{args[0]}". {hint}')
 
 
 class Command(TyperCommand):
     """Keeps the words after `--` apart from the other arguments; `options.trailing_words` returns them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if self.context_settings.get("obj") != "trailing":
-            return self._parse(ctx, args)
-        if "--" in args:
+        takes_command = self.context_settings.get("obj") == "trailing"
+        has_command = takes_command and "--" in args
+        if has_command:
             cut = args.index("--")
             ctx.meta["trailing"] = args[cut + 1 :]
-            return self._parse(ctx, args[:cut])
+            args = args[:cut]
         try:
             return self._parse(ctx, args)
         except Exception as error:  # where Typer keeps its usage errors differs by version
-            misplaced = str(error).startswith(("Got unexpected extra", "No such option"))
-            if misplaced and hasattr(error, "message") and not getattr(error, "possibilities", None):
-                error.message = f"{error.message}. A command for the nodes, and its flags, go after --"
-            raise
+            if not hasattr(error, "format_message"):
+                raise
+            message, flag = error.format_message(), getattr(error, "option_name", "")
+            if setting := self._as_setting(flag, args):
+                raise InputError(f"No such option: {flag}", f"It is a key of the job: `--set {setting}`") from None
+            is_misplaced = message.startswith(("Got unexpected extra", "No such option"))
+            if takes_command and not has_command and is_misplaced and not getattr(error, "possibilities", None):
+                raise InputError(message, "A command for the nodes, and its flags, go after --") from None
+            raise InputError(message, f"`orch {self.name} --help` shows the usage.") from None
+
+    def _as_setting(self, flag: str, args: list[str]) -> str | None:
+        """`nnodes=2` for `--nnodes 2`, if this command takes `--set` and the flag is a job key."""
+        from orchestrator.inventory.keys import JOB
+
+        key = flag.removeprefix("--").replace("-", "_")
+        if key not in JOB or not any("--set" in parameter.opts for parameter in self.params):
+            return None
+        if _LAUNCHERS.intersection(args):  # the flag is the program's
+            return None
+        for word, following in zip(args, [*args[1:], ""], strict=True):
+            if word.startswith(f"{flag}="):
+                return f"{key}={shlex.quote(word.partition('=')[2])}"
+            if word == flag and following and not following.startswith("-"):
+                return f"{key}={shlex.quote(following)}"
+        return f"{key}=VALUE"
 
     def _parse(self, ctx: Any, args: list[str]) -> list[str]:
         """An empty name is a shell variable that was not set, and must not stand for the default."""

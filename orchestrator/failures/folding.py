@@ -1,4 +1,4 @@
-"""Shortens the tracebacks that only say that a peer went away, so that the culprit's stays in sight."""
+"""Shortens tracebacks that repeat an earlier one or only say that a peer went away, so the cause stays in sight."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _TERMINATED = re.compile(r"SignalException: Process \d+ got signal: 15")
 class Folding:
     """For one stream of one node. A traceback is held back until its last line shows whose fault it was."""
 
+    shown: set[int] = field(default_factory=set)  # hashes of the tracebacks shown whole; an attempt's nodes share it
     _held: dict[bytes, list[bytes]] = field(default_factory=dict)  # by the prefix of its rank
     _is_victim: bool = False
 
@@ -41,7 +42,15 @@ class Folding:
             return b""
         if held[1:] and self._is_after_effect(text.decode(errors="replace")):
             return prefix + b"(traceback of %d lines folded; `orch logs` has it)\n" % len(held) + line
+        if held[1:] and self._is_repeat([*held, line], prefix):
+            return prefix + b"(the same traceback as above)\n" + line
         return b"".join(held) + line
+
+    def _is_repeat(self, traceback: list[bytes], prefix: bytes) -> bool:
+        fingerprint = hash(tuple(line.removeprefix(prefix) for line in traceback))
+        is_repeat = fingerprint in self.shown
+        self.shown.add(fingerprint)
+        return is_repeat
 
     def _is_after_effect(self, exception: str) -> bool:
         from orchestrator.failures import signatures  # slow to load

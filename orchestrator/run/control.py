@@ -295,8 +295,8 @@ class Control:
         self._cause, self._next_round = cause, now
         over = self.is_overtaken or all(report.over for report in self.view.reports.values())
         if not (self.problems or self.looks_on or over):
-            kill = "" if self.rules.stop_grace is None else f" (TERM now, KILL after {duration(self.rules.grace)})"
-            self._actions.append(Say(f"{_in_words(cause, self.view.reports)}: stopping every node{kill}."))
+            why = _in_words(cause, self.view.reports)
+            self._actions.append(Say(f"{why}: stopping every node." if why else "Stopping…"))
 
     def _sweep(self, now: float) -> None:
         """Ends what supervisors that are gone or frozen have left, and lets the others go."""
@@ -467,4 +467,4 @@ def _in_words(cause: Cause, reports: states.Reports) -> str:
         Reason.SIGNAL: f"The supervisor on {cause.node} was told to end",
         Reason.TIME_LIMIT: "The time_limit is reached",
         Reason.EXPIRED: f"{cause.node} was never told to start",
-    }.get(cause.kind, "Asked to stop")
+    }.get(cause.kind, "")

@@ -121,7 +121,7 @@ def test_a_gpu_cluster_hears_why_it_gets_no_gpu_figure(gpus):
     gpus.inventory()
     done = gpus.orch("rccl-bench", "--collective", "broadcast", "-e", "1K").expect(0)
     assert "broadcast_perf was not found" in done.stderr and "no Python with PyTorch" in done.stderr
-    assert "backend tcp (plain TCP between CPUs, not RCCL)" in done.stdout
+    assert "Plain TCP between CPUs (not RCCL)" in done.stdout
 
 
 def test_a_slow_hca_is_named(gpus):

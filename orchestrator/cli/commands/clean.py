@@ -49,7 +49,8 @@ def command(
     else:
         for each in done:
             verb = ("would remove" if dry_run else "removed") if each.removed else "kept"
-            print(printable(f"{verb} {each.run.id} ({each.name})" + (f": {each.reason}" if each.reason else "")))
+            reason = f": {each.reason}" if each.reason else ""
+            console.show([printable(f"{verb} {each.run.id} ({each.name}){reason}")])
         if freed:
             console.reporter.note(f"Freed {size(freed)} of code that no run needs.")
         if young := len(runs) - len(chosen):

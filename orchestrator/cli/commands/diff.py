@@ -50,7 +50,8 @@ def _lines(found: compare.Comparison) -> list[str]:
     for file in found.files:
         lines += ["", console.paint(f"{file.path} ({file.change})", "bold")]
         patch = file.patch.split("\n")[2 if file.patch.startswith("---") else 0 : -1]
-        lines += [console.paint(line.removesuffix("\r"), _STYLES.get(line[:1], "")) for line in patch]
+        for line in patch:
+            lines.append(console.Verbatim(console.paint(line.removesuffix("\r"), _STYLES.get(line[:1], ""))))
     if not found.files and not any(differences.values()):
         lines += ["", "The job and the code are the same."]
     return lines

@@ -15,6 +15,7 @@ from orchestrator.run import lookup, ranks
 from orchestrator.run.collect import collect
 from orchestrator.run.contact import Contact
 from orchestrator.run.logs import LogReader, Selection, node_names
+from orchestrator.run.records import Run, all_runs
 
 
 def command(
@@ -46,7 +47,7 @@ def command(
     pattern, start = _pattern(grep), None if since is None else times.moment(since, "--since")
     nodes, access = ",".join(node or ()), cache(lambda: options.access(accept_new, ask_pass))
     with Contact(access, reporter) as contact:
-        found = lookup.find(run, inventory, contact)
+        found = _find(run, inventory, contact)
         names = node_names(found, nodes)
         selection = Selection(names, attempt and lookup.attempt(found, attempt).number, start, pattern, tail, rank)
         if not follow:
@@ -69,6 +70,16 @@ def command(
         else:
             for block in LogReader(found, selection).read():
                 show(block)
+
+
+def _find(reference: str | None, inventory: str | None, contact: Contact) -> Run:
+    """The run. Where a node was named in its place, the error says how to choose a node."""
+    try:
+        return lookup.find(reference, inventory, contact)
+    except lookup.NoSuchRun as error:
+        if lookup.readable(all_runs(), lambda run: reference in node_names(run), contact):
+            error.fix = f"It is a node. For its lines: `orch logs --node {reference}`"
+        raise
 
 
 def _pattern(grep: str | None) -> re.Pattern[str] | None:

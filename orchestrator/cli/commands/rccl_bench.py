@@ -41,7 +41,7 @@ Iters = Annotated[int | None, _flag(_SWEEP, "N", "Timed iterations. Default: up 
 Warmup = Annotated[int | None, _flag(_SWEEP, "N", "Warm-up iterations. Default: up to 5.", "-w", "--warmup_iters")]
 Dtype = Annotated[str, _flag(_SWEEP, "TYPE", "float, half, bfloat16, double, int8, int32...", "-d", "--datatype")]
 Timeout = Annotated[str, _flag(_SWEEP, "TIME", "This long without a row is a hang.", "--timeout")]
-Locate = Annotated[bool, _flag(_FIND, "", "Name the slow or dead node, in at most 3 rounds of pairs.", "--locate")]
+Locate = Annotated[bool, _flag(_FIND, "", "Name the slow or dead node, in a few rounds of pairs.", "--locate")]
 AllPairs = Annotated[bool, _flag(_FIND, "", "Locate by every pair and rail, and draw the matrix.", "--all-pairs")]
 Tune = Annotated[bool, _flag(_FIND, "", "Try RCCL or NCCL settings against the baseline.", "--tune")]
 Grid = Annotated[list[str] | None, _flag(_FIND, "NAME=A,B", "Tune with these values instead; repeatable.", "--grid")]

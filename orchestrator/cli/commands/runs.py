@@ -1,10 +1,11 @@
+import sys
 import time
 from typing import Annotated
 
 import typer
 
 from orchestrator.cli import options
-from orchestrator.cli.views import console
+from orchestrator.cli.views import console, layout
 from orchestrator.cli.views.summary import STYLES
 from orchestrator.errors import OrchError
 from orchestrator.hosts import fold
@@ -15,6 +16,8 @@ from orchestrator.run.status import status
 from orchestrator.text import duration, printable
 
 _SHOWN = 20
+_TITLES = ("RUN", "NAME", "STATE", "STARTED", "TOOK", "OWNER", "NODES")
+_DISPENSABLE = ("NODES", "TOOK", "STARTED")
 _RECENT_SECONDS = 7 * 86400  # the nodes of older runs may be gone for good, and each would cost a time-out
 
 
@@ -56,11 +59,21 @@ def command(
         nodes = printable(fold(node.name for node in each.nodes))
         rows.append([each.run, printable(each.name), state, started, took, printable(each.owner or "-"), nodes])
     if shown:
-        console.show(console.table(rows, ["RUN", "NAME", "STATE", "STARTED", "TOOK", "OWNER", "NODES"]))
+        console.show(_table(rows))
     else:
         console.reporter.note("There are no runs yet. Start one with `orch up`.")
     if len(listed) > len(shown):
         console.reporter.note(f"--all shows {len(listed) - len(shown)} more.")
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    """A narrow terminal loses the columns that matter least, so that each run keeps to its row."""
+    table = [list(_TITLES), *rows]
+    for title in _DISPENSABLE if console.is_terminal(sys.stdout) else ():
+        if not layout.fits(table, console.width(sys.stdout)):
+            place = table[0].index(title)
+            table = [row[:place] + row[place + 1 :] for row in table]
+    return console.table(table[1:], table[0])
 
 
 def _ask_nodes(run: Run, contact: Contact, *, asked_already: bool) -> list[str]:

@@ -36,7 +36,7 @@ def command(
         unreachable = [{"name": error.node, "error": error.message} for error in missing]
         console.show_json({"run": found.id, "groups": [each.to_json() for each in groups], "unreachable": unreachable})
     elif groups:
-        print("\n\n".join(_describe(each, full) for each in groups))
+        console.show(["\n\n".join(_describe(each, full) for each in groups)])
     if missing:
         console.reporter.write("\n".join(["No stacks from:", *console.problem_lines(missing)]))
         raise typer.Exit(1)

@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Iterator
 
 from orchestrator.cli import options
 from orchestrator.cli.views import console, summary
@@ -34,25 +35,30 @@ def command(
     if as_json:
         console.show_json({**now.to_json(), "progress": training and training.to_json()})
         return
-    print(summary.headline(now, sys.stdout, owner=True), *summary.node_lines(now, sys.stdout), sep="\n")
+    lines = [summary.headline(now, sys.stdout, owner=True), *summary.node_lines(now, sys.stdout)]
     if training:
-        print((training if now.live else training._replace(eta=None)).describe())
-    if now.stall and (stall := states.stall(found.latest.states())):
-        print(console.paint(printable(states.stall_in_words(stall)), "yellow"))
+        lines.append((training if now.live else training._replace(eta=None)).describe())
+    console.show([*lines, *_details(found, now)])
+
+
+def _details(run: Run, now: Status) -> Iterator[str]:
+    if now.stall and (stall := states.stall(run.latest.states())):
+        yield console.paint(states.stall_in_words(stall), "yellow")
     if now.straggler:
-        print(console.paint(printable(f"straggler: {now.straggler.describe()}"), "yellow"))
-    if found_checkpoint := now.checkpoint:
-        where = _KEPT.get(found_checkpoint.kept, "")
-        print(printable(f"checkpoint {found_checkpoint.path}, {duration(found_checkpoint.age)} old, {where}"))
-    if now.training_share is not None:
-        print(f"{now.training_share:.0%} of the time was spent training")
+        yield console.paint(f"straggler: {now.straggler.describe()}", "yellow")
+    if checkpoint := now.checkpoint:
+        where = _KEPT.get(checkpoint.kept, "")
+        yield printable(f"checkpoint {checkpoint.path}, {duration(checkpoint.age)} old, {where}")
+    if now.training_share is not None and now.attempt > 1:
+        yield f"{now.training_share:.0%} of the time was spent training"
     if code := now.code:
-        commit = f", commit {code.commit[:12]}{' with edits' * bool(code.dirty)}" if code.commit else ""
-        print(printable(f"code {code.digest[:12]}{commit}"))
+        commit = f", commit {code.commit[:12]}" if code.commit else ""
+        edits = " with edits" if code.dirty else ""
+        yield printable(f"Code snapshot: {code.digest[:12]}{commit}{edits}")
     if now.note:
-        print(printable(now.note))
-    if advice := _advice(found, now):
-        print(advice)
+        yield printable(now.note)
+    if advice := _advice(run, now):
+        yield advice
 
 
 def _advice(run: Run, now: Status) -> str:

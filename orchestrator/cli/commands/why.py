@@ -41,12 +41,15 @@ def command(
     if len(words) > 1 or any(_is_path(word, asks_for_run=bool(inventory or attempt)) for word in words):
         if inventory or attempt:
             raise InputError("-i and --attempt are for runs, not for log files")
-        verdict, healthy = explain(evidence_from_files(words)), "These logs show no failure."
+        evidence = evidence_from_files(words)
+        nodes = len(evidence)
+        verdict, healthy = explain(evidence), "These logs show no failure."
     else:
         with options.contact(accept_new, ask_pass) as contact:
             run = lookup.find(words[0] if words else None, inventory, contact)
             options.warn_of_missing_logs(contact.pull_logs(run))
         chosen = lookup.attempt(run, attempt)
+        nodes = len(chosen.names)
         verdict, refusal = explain_run.verdict(chosen), chosen.refusal()
         healthy = f"Nothing failed in attempt {chosen.number} of run {run.id} ({run_state(chosen.states()).value})."
         if chosen.number > 1 and not attempt:
@@ -55,9 +58,9 @@ def command(
         nothing: dict[str, object] = {"node": None, "rank": None, "cause": None, "evidence": [], "fix": None}
         console.show_json({**(verdict.to_json() if verdict else nothing), "note": refusal.message if refusal else ""})
     else:
-        print(*(verdict_lines(verdict, sys.stdout) if verdict else [healthy]), sep="\n")
+        console.show(verdict_lines(verdict, sys.stdout, nodes=nodes) if verdict else [healthy])
         if refusal:
-            print(printable(f"{refusal.message}. {refusal.fix}".strip()))
+            console.show([printable(f"{refusal.message}. {refusal.fix}".strip())])
 
 
 def _is_path(word: str, *, asks_for_run: bool) -> bool:

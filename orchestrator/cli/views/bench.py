@@ -18,9 +18,9 @@ from orchestrator.cli.views.console import paint
 from orchestrator.text import count, printable, size
 
 _NOT_RCCL = {
-    "gloo": "Gloo between CPUs, not RCCL",
-    "verbs": "plain RDMA between CPUs, not RCCL",
-    "tcp": "plain TCP between CPUs, not RCCL",
+    "gloo": "Gloo between CPUs (not RCCL)",
+    "verbs": "Plain RDMA between CPUs (not RCCL)",
+    "tcp": "Plain TCP between CPUs (not RCCL)",
 }
 _WIDTHS = (10, 13, 13, 13, 7)
 
@@ -77,10 +77,13 @@ def _heading(result: Result) -> str:
     what = "a collective" if result.collective == "unknown" else result.collective
     what += f", {count(result.ranks, 'rank')}" if result.ranks else ""
     where = f" on {hosts.fold(result.nodes)}" if result.nodes else ""
-    caveat = f" ({_NOT_RCCL[result.backend]})" if result.backend in _NOT_RCCL else ""
     gpu = f", {result.gpu}" if result.gpu else ""
-    subnet = f", sockets on {result.subnet}" if result.subnet else ""
-    return f"{what}{where}{gpu}\nengine {result.engine}, backend {result.backend}{caveat}{subnet}"
+    if result.backend in _NOT_RCCL:
+        how = _NOT_RCCL[result.backend] + (f", on {result.subnet}" if result.subnet else "")
+    else:
+        how = f"engine {result.engine}, backend {result.backend}"
+        how += f", sockets on {result.subnet}" if result.subnet else ""
+    return f"{what}{where}{gpu}\n{how}"
 
 
 def _summary(result: Result) -> list[str]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
+from orchestrator.cli.views import layout
 from orchestrator.errors import NodeError, NotReady, OrchError
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
@@ -69,13 +70,33 @@ def cropped(painted: str) -> Text:
 def _drawn(stream: TextIO, *parts: object) -> str:
     terminal = rich(stream)
     with terminal.capture() as captured:
-        terminal.print(*parts, end="")
+        terminal.print(*parts, end="", no_wrap=True, overflow="ellipsis")
     return captured.get()
 
 
+class Verbatim(str):
+    """A line that is not wrapped, because people copy it: a command, or a line of code."""
+
+
+def fitted(lines: Iterable[str], stream: TextIO) -> str:
+    """The lines as one text. On a terminal they are wrapped at spaces; a pipe gets them whole, for grep."""
+    if not is_terminal(stream):
+        return "\n".join(lines)
+    room = width(stream)
+    parts: list[str] = []
+    for text in lines:
+        if isinstance(text, Verbatim):
+            parts.append(text)
+            continue
+        for line in text.split("\n"):
+            parts += layout.wrap_line(line, room)
+    return "\n".join(parts)
+
+
 def show(lines: Iterable[str]) -> None:
+    """Prints painted lines on stdout."""
     with reporter.paused():
-        print("\n".join(lines), flush=True)
+        print(fitted(lines, sys.stdout), flush=True)
 
 
 def show_json(value: Any) -> None:
@@ -103,21 +124,21 @@ def table(
     stream: TextIO | None = None,
     wrap: bool = True,
 ) -> list[str]:
-    """Rows of painted cells. On a terminal, Rich fits them to its width; in a pipe, each row is one whole line."""
+    """Rows of painted cells. A terminal gets them fitted to its width, wrapped or else cut; a pipe gets them whole."""
     stream = stream or sys.stdout
-    rows = [[paint(title, "bold", stream) for title in titles], *rows] if titles and rows else rows
-    if not is_terminal(stream):
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return [(" " * indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
-    from rich.padding import Padding
-    from rich.table import Table
-    from rich.text import Text
-
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=all(len(printable(row[0])) <= 24 for row in rows))  # an id stays whole, to be copied
-    for row in rows:
-        grid.add_row(*(Text.from_ansi(cell, overflow="fold") if wrap else cropped(cell) for cell in row))
-    return [line.rstrip() for line in _drawn(stream, Padding.indent(grid, indent)).split("\n")[:-1]]
+    if not rows:
+        return []
+    heading = [paint(title, "bold", stream) for title in titles]
+    if is_terminal(stream) and wrap:
+        lines = layout.table(rows, heading, width(stream) - indent)
+    else:
+        every_row = [heading, *rows] if heading else rows
+        widths = layout.natural_widths(every_row)
+        lines = [layout.aligned(row, widths) for row in every_row]
+    lines = [(" " * indent + line).rstrip() for line in lines]
+    if is_terminal(stream) and not wrap:
+        return [_drawn(stream, cropped(line)) for line in lines]
+    return lines
 
 
 def wrapped(text: str, first: str, rest: str, room: int, style: str = "") -> list[str]:
@@ -133,8 +154,14 @@ def show_error(error: OrchError) -> None:
     if isinstance(error, NotReady):
         lines += problem_lines(error.problems)
     if error.fix:
-        lines.append(printable(error.fix))
-    reporter.write("\n".join(lines))
+        lines += _message_lines(error.fix)
+    reporter.write(*lines)
+
+
+def _message_lines(message: str) -> list[str]:
+    """An indented line within a message is a command or an example, to be copied."""
+    first, *rest = printable(message).split("\n")
+    return [first, *(Verbatim(line) if line.startswith(" ") else line for line in rest)]
 
 
 def problem_lines(problems: Sequence[NodeError]) -> list[str]:
@@ -204,14 +231,14 @@ class StderrReporter(Reporter):
         self._detail = detail
 
     def note(self, message: str) -> None:
-        self.write(printable(message))
+        self.write(*_message_lines(message))
 
     def warn(self, message: str, fix: str = "") -> None:
         advice = f"\n  {printable(fix)}" if fix else ""
         self.write(f"{paint('warning:', 'bold yellow', sys.stderr)} {printable(message)}{advice}")
 
-    def write(self, painted: str) -> None:
-        self._emit(painted + "\n")
+    def write(self, *painted: str) -> None:
+        self._emit(fitted(painted, sys.stderr) + "\n")
 
     def draw(self, painted: str) -> None:
         """Show passing lines in place of the last ones. Rich's `Live` would have to carry the job's output as well."""

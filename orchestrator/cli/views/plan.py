@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from orchestrator.cli.views.console import grouped, is_terminal, paint, section, width, wrapped
+from orchestrator.cli.views.console import Verbatim, grouped, is_terminal, paint, section, width, wrapped
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Cluster
 from orchestrator.plan.model import Plan
@@ -15,6 +15,7 @@ from orchestrator.text import count, printable
 
 _REASON_COLUMN = 28
 _MOST_REJECTED = 12
+_EXACT_NAMES = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA")
 
 
 def lines(cluster: Cluster, plan: Plan, commands: Mapping[str, str | Sequence[str]]) -> Iterator[str]:
@@ -54,6 +55,8 @@ def _variables(plan: Plan) -> Iterator[str]:
                 yield from _explained("PET_*", "the same rendezvous values, as torchrun reads them")
         else:
             yield from _variable(plan, name)
+    if any(value.startswith("=") for node in plan.nodes for name, value in node.env.items() if name in _EXACT_NAMES):
+        yield paint("An = before a name makes NCCL and RCCL take exactly that name, not all that begin with it.", "dim")
 
 
 def _order(name: str) -> int:
@@ -102,4 +105,4 @@ def _commands(commands: Mapping[str, str | Sequence[str]]) -> Iterator[str]:
 
 
 def _indented(text: str, indent: str) -> list[str]:
-    return [indent + line for line in printable(text).splitlines()]
+    return [Verbatim(indent + line) for line in printable(text).splitlines()]

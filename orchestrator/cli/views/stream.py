@@ -76,11 +76,12 @@ class OutputStream(ExitStack):
 
 
 class FoldingStream(OutputStream):
-    """For `up`: the tracebacks of a failure's victims take one line each."""
+    """For `up`: repeated tracebacks, and those of a failure's victims, are folded."""
 
     def __init__(self, names: Iterable[str], descriptor: int) -> None:
         super().__init__(names, descriptor)
         self._foldings: dict[tuple[str, int], tuple[Folding, Block]] = {}
+        self._tracebacks_shown: set[int] = set()
 
     def __enter__(self) -> FoldingStream:
         super().__enter__()
@@ -91,7 +92,9 @@ class FoldingStream(OutputStream):
         if block.stream == "stderr" and not block.passing:
             if any(attempt < block.attempt for _, attempt in self._foldings):
                 self._release()
-            folding, _ = self._foldings.setdefault((block.node, block.attempt), (Folding(), block._replace(data=b"")))
+                self._tracebacks_shown.clear()
+            first = Folding(self._tracebacks_shown), block._replace(data=b"")
+            folding, _ = self._foldings.setdefault((block.node, block.attempt), first)
             block = block._replace(data=folding.feed(block.data))
         if block.data or block.passing:
             super().show(block)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from typing import TextIO
 
 from orchestrator import owners
@@ -46,8 +47,11 @@ def node_lines(status: Status, stream: TextIO) -> list[str]:
     return console.table(rows, indent=2, stream=stream)
 
 
-def verdict_lines(verdict: Verdict, stream: TextIO) -> list[str]:
-    place = verdict.place + (" (and every other node)" if verdict.everywhere else "")
+def verdict_lines(verdict: Verdict, stream: TextIO, *, nodes: int) -> list[str]:
+    """`nodes` is how many nodes the attempt had."""
+    place = verdict.place
+    if verdict.everywhere:
+        place = "Both nodes" if nodes == 2 else f"All {nodes} nodes"
     lines = [f"{console.paint(place, 'bold red', stream)}: {console.paint(verdict.cause, 'bold', stream)}"]
     lines += [f"  {console.paint('|', 'dim', stream)} {printable(line)}" for line in verdict.evidence]
     if verdict.victims:
@@ -57,12 +61,16 @@ def verdict_lines(verdict: Verdict, stream: TextIO) -> list[str]:
     return lines
 
 
-def show_ending(status: Status, verdict: Verdict | None) -> None:
+def show_ending(status: Status, verdict: Verdict | None, *, output_was_shown: bool = False) -> None:
+    """The closing summary, on stderr. An error that every node had is told once."""
     lines = [headline(status, sys.stderr)]
-    if status.state != "succeeded" or any(node.note for node in status.nodes):
+    same_everywhere = verdict is not None and verdict.everywhere
+    if (status.state != "succeeded" and not same_everywhere) or any(node.note for node in status.nodes):
         lines += node_lines(status, sys.stderr)
     if status.note and not verdict:
         lines.append(printable(status.note))
     if verdict:
-        lines += ["", *verdict_lines(verdict, sys.stderr)]
-    console.reporter.write("\n".join(lines))
+        if same_everywhere and output_was_shown and any("Traceback" in line for line in verdict.evidence):
+            verdict = replace(verdict, evidence=verdict.evidence[-1:])
+        lines += ["", *verdict_lines(verdict, sys.stderr, nodes=len(status.nodes))]
+    console.reporter.write(*lines)

@@ -20,8 +20,10 @@ ENGINE_FAILED = 125
 READ_SCRIPT = 'IFS= read -r -d "" orch_script; eval "$orch_script"'
 BASH_ARGUMENTS = ["--norc", "-c", READ_SCRIPT, "bash"]
 # Only a line of `setup` itself counts as its failure, not a line of a file that it sources.
-_ON_SETUP_ERROR = """orch_status=$?; if [ -z "${BASH_SOURCE[0]-}" ]; then
-echo "orch: setup failed with exit code $orch_status" >&2; exit $orch_status; fi"""
+_ON_SETUP_ERROR = """orch_status=$? orch_line=$LINENO; if [ -z "${BASH_SOURCE[0]-}" ]; then
+echo "orch: setup failed with exit code $orch_status (setup, line $orch_line)" >&2; exit $orch_status; fi"""
+# Expands to nothing. It makes bash count lines from the start of `setup`, not of the script around it.
+_COUNT_FROM_ONE = '"${0:0:(LINENO=1)*0}"'
 
 
 def path_word(path: str) -> str:
@@ -46,7 +48,8 @@ def enter_lines(environment: Environment, on_missing_workdir: str = "exit") -> l
 def setup_lines(environment: Environment, command: str | Sequence[str]) -> list[str]:
     lines = prompt.activation_lines(f"{environment.setup}\n{command if isinstance(command, str) else ''}")
     if environment.setup:
-        lines += [f"trap {quote(_ON_SETUP_ERROR)} ERR", f"eval {quote(environment.setup)}", "trap - ERR"]
+        run_setup = f"eval {_COUNT_FROM_ONE}{quote(environment.setup)}"
+        lines += [f"trap {quote(_ON_SETUP_ERROR)} ERR", run_setup, "trap - ERR"]
     return lines
 
 

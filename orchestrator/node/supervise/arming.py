@@ -126,7 +126,7 @@ def problem(word: str | None, code: int, spec: Spec) -> Problem | None:
         fix = "Create it, correct `workdir`, or have `sync: [.]` copy your project there."
         return Problem(f"the workdir {workdir} is missing or cannot be entered", fix)
     if word == "program":
-        fix = "Install it, or put it on the PATH with `setup`, as in `setup: source venv/bin/activate`."
+        fix = "Install it, or put it on the PATH with `setup`, as in `setup: source ~/venv/bin/activate`."
         return Problem(f"the program {spec.program} was not found", fix)
     if word == "requirements":
         return Problem("the requirements cannot be installed", "The installer's own words are in the output.")
