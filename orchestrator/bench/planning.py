@@ -16,9 +16,10 @@ from orchestrator.events import Reporter
 from orchestrator.hardware.probing import Prober
 from orchestrator.hardware.survey import Survey, report_warnings, survey
 from orchestrator.inventory.model import Job
+from orchestrator.inventory.workdir import NO_RUN
 from orchestrator.plan.planner import Planner
 from orchestrator.remote.fleet import Fleet
-from orchestrator.transfer.sync import sync
+from orchestrator.run import code
 
 
 def plan_site(
@@ -47,8 +48,9 @@ def plan_site(
                 break
     report_warnings(found.plan, reporter)
     # `setup` may need the job's files. A workdir that exists is left alone: a run may be using it.
-    if bare := [name for name, facts in found.facts.items() if facts.host.workdir_exists is False]:
-        sync(fleet.only(bare), job, reporter, found.plan.addresses)
+    bare = fleet.only(name for name, facts in found.facts.items() if facts.host.workdir_exists is False)
+    if bare and (job.sync or any(NO_RUN in (node.workdir or "") for node in bare.nodes)):
+        code.sync_without_run(bare, job, share=False, reporter=reporter)
     return Site(fleet, job, found.plan, {name: facts.host.hostname for name, facts in found.facts.items()}), dead
 
 

@@ -41,6 +41,7 @@ def collect_code(removed: list[Run], contact: Contact) -> int:
     request = CollectCache([run.id for run in removed])
     nodes = {node.name: node for run in removed if run.cluster.job.sync for node in run.cluster.nodes}
     contact.ask_all(nodes.values(), lambda session: session.ask(request))
+    code.remove_scratch_folders(removed, contact)
     return code.collect()
 
 
@@ -66,5 +67,9 @@ def clean(run: Run, contact: Contact, *, dry_run: bool, force: bool) -> Cleaning
         hint = "; --force forgets it all the same" if isinstance(blocking[0], Unreachable) else ""
         return Cleaning(run, name, False, f"{blocking[0].node}: {blocking[0].message}{hint}")
     if not dry_run:
+        if not run.attempts():
+            from orchestrator.run import code
+
+            code.withdraw(run, contact)
         run.remove()
     return Cleaning(run, name, True)

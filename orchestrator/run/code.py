@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -11,15 +12,16 @@ from orchestrator.errors import InputError, NotReady, OrchError
 from orchestrator.events import Reporter
 from orchestrator.failures.model import Verdict
 from orchestrator.hardware.survey import addresses
-from orchestrator.inventory.model import Job
-from orchestrator.inventory.workdir import NO_RUN
+from orchestrator.inventory.model import Job, Node
+from orchestrator.inventory.workdir import NO_RUN, filled, unfilled
 from orchestrator.node.protocol.runs import Code
-from orchestrator.node.protocol.snapshots import Snapshot
+from orchestrator.node.protocol.snapshots import RemoveUnused, Snapshot
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
+from orchestrator.run.contact import Contact
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records import Run, all_runs
-from orchestrator.transfer import contents, snapshot, workdirs
+from orchestrator.transfer import contents, snapshot, sync, workdirs
 from orchestrator.transfer.snapshot import Taken
 from orchestrator.transfer.workdirs import Matching
 
@@ -39,7 +41,7 @@ def _save(run: Run, record: Taken) -> None:
 
 def take(run: Run, reporter: Reporter) -> None:
     with contents.in_use():
-        _save(run, snapshot.take(run.cluster.job, reporter))
+        _save(run, snapshot.take(run.cluster.job, run.cluster.nodes, reporter))
 
 
 def copy(model: Run, run: Run) -> None:
@@ -72,14 +74,44 @@ def obtain(run: Run, fleet: Fleet, reporter: Reporter) -> tuple[Taken, Snapshot]
 def deliver(run: Run, fleet: Fleet, plan: Plan, options: LaunchOptions, reporter: Reporter) -> bool:
     """Returns whether any file was written."""
     record, found = obtain(run, fleet, reporter)
-    matching = Matching(fleet, record, found, run.id, options.share, reporter, plan.addresses, exact=bool(options.like))
+    found, left_out = snapshot.screened(found, run.cluster.nodes)
+    if left_out:
+        sync.tell_held_back(left_out, reporter)
+        with contents.in_use():
+            record = snapshot.relisted(record, found, left_out)
+            _save(run, record)
+    attempt = run.latest.number + 1
+    if attempt == 1 and run.has_own_folder:
+        run.store.write(run.path / "synced.json", {"nodes": list(fleet.sessions)})
+    matching = Matching(
+        fleet, record, found, run.id, options.share, reporter, plan.addresses, exact=bool(options.like), attempt=attempt
+    )
     return any(written.paths for written in matching.carry_out().values())
+
+
+def withdraw(run: Run, contact: Contact) -> None:
+    """Removes the folders that were made for a run that never started."""
+    with suppress(OrchError, OSError):
+        if synced := run.store.read(run.path / "synced.json", dict[str, list[str]]):
+            _remove_unused([node for node in run.cluster.nodes if node.name in synced["nodes"]], run.id, contact)
+
+
+def remove_scratch_folders(runs: list[Run], contact: Contact) -> None:
+    """Removes the `no-run` folders beside these runs' own, in which commands without a run have worked."""
+    nodes = {(node.name, node.workdir): node for run in runs for node in filled(unfilled(run.cluster, run.id)).nodes}
+    for workdir in {workdir for _, workdir in nodes}:
+        _remove_unused([node for node in nodes.values() if node.workdir == workdir], NO_RUN, contact)
+
+
+def _remove_unused(nodes: Iterable[Node], holder: str, contact: Contact) -> None:
+    own = {node.name: node for node in nodes if holder in (node.workdir or "")}
+    contact.ask_all(own.values(), lambda session: session.ask(RemoveUnused(own[session.name].workdir or "")))
 
 
 def sync_without_run(fleet: Fleet, job: Job, share: bool, reporter: Reporter) -> None:
     """Files that it puts are not taken for dropped by a run that syncs other paths."""
     with contents.in_use():
-        record = snapshot.take(job, reporter)
+        record = snapshot.take(job, fleet.nodes, reporter)
         record, found = replace(record, code=replace(record.code, project="")), snapshot.read(record)
         assert found
         Matching(fleet, record, found, NO_RUN, share, reporter, cache(partial(addresses, fleet, reporter))).carry_out()
@@ -93,6 +125,8 @@ def with_left_out(run: Run, verdict: Verdict) -> Verdict:
         module = f"No module named '{path.removesuffix('.py').replace('/', '.')}"
         if re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])|{re.escape(module)}['.]", text):
             fix = f"Name it in `sync` as well, as in `sync: [., {path}]`, or put it on the nodes yourself."
+            if why == sync.LOGIN_KEY:
+                fix = "Give the job a key of its own, and name that in `sync`."
             return replace(verdict, cause=f"{verdict.cause}; `sync` left out {path}, because {why}", fix=fix)
     return verdict
 

@@ -69,6 +69,8 @@ def of_run(run: Run, contact: Contact) -> Side:
         files = snapshot.read(taken)
         with suppress(OrchError):
             files = files or code.obtain(run, Fleet(contact.sessions(run, run.members).values()), contact.reporter)[1]
+    if files:
+        files, _ = snapshot.screened(files, run.cluster.nodes)
     if run.cluster.job.sync and not files:
         contact.reporter.warn(f"there is no snapshot of the code of run {run.id}, so no files are compared")
     plan = run.latest.plan()
@@ -100,7 +102,7 @@ def of_working_tree(run: Run, source: str | None, reporter: Reporter) -> Side:
     cluster = load(source or run.cluster.source)
     job = prepare.with_template_files(with_packages(cluster.job))
     syncing = job if job.sync or run.from_nodes else run.cluster.job  # `sync` may have been typed with --set
-    taken = snapshot.take(syncing, reporter) if syncing.sync else None
+    taken = snapshot.take(syncing, cluster.nodes, reporter) if syncing.sync else None
     return Side(
         "now", replace(cluster, job=job), taken.code if taken else None, snapshot.read(taken) if taken else None
     )

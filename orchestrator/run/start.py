@@ -136,8 +136,20 @@ def up(cluster: Cluster, options: LaunchOptions, caller: Caller) -> Status:
         return status(run)
     except BaseException as error:
         if not run.attempts() or isinstance(error, NotReady):
-            run.remove()
+            _withdraw(run, caller)
         raise
+
+
+def _withdraw(run: Run, caller: Caller) -> None:
+    """Removes a run that never started: its record, and the folders that were made for it on the nodes."""
+    from orchestrator.run import code
+    from orchestrator.run.contact import Contact
+
+    try:
+        with Contact(caller.access) as contact:
+            code.withdraw(run, contact)
+    finally:
+        run.remove()
 
 
 def check(job: Job, has_code: bool = False) -> None:

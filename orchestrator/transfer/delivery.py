@@ -26,11 +26,17 @@ class Written:
 
 
 def deliver(
-    fleet: Fleet, source: Source, folders: Mapping[str, Folder], addresses: Addresses, reporter: Reporter
+    fleet: Fleet,
+    source: Source,
+    folders: Mapping[str, Folder],
+    addresses: Addresses,
+    reporter: Reporter,
+    aside: str = "",
 ) -> Outcomes[Written]:
     """A node whose folder another node wrote gets an empty result.
 
-    Nothing is written anywhere until every node has compared its files without refusing.
+    Nothing is written anywhere until every node has compared its files without refusing. With `aside`, a path below
+    the folder, each node keeps the files there that are replaced.
     """
     token, turns, claims = os.urandom(8).hex(), threading.Semaphore(AT_ONCE), dict[str, Conversation[None, bool]]()
 
@@ -42,7 +48,7 @@ def deliver(
     def compare(session: Session) -> Differences:
         try:
             with turns:
-                return session.ask(CompareFiles(folders[session.name], source.entries, bool(source.digest)))
+                return session.ask(CompareFiles(folders[session.name], source.entries))
         finally:
             with suppress(NodeError):
                 claims[session.name].call.result()  # the marker is gone before anything starts there
@@ -53,7 +59,7 @@ def deliver(
     found = writers.each(compare)
     if firsts.errors or found.errors:
         return Outcomes({}, {**firsts.errors, **found.errors})
-    shares = {name: _share(source, folders[name], differences) for name, differences in found.results.items()}
+    shares = {name: Share(folders[name], each.send, each.adjust, aside) for name, each in found.results.items()}
     sent = Distribution(writers, source, shares, reporter).run(addresses)
     results = {name: Written() for name in fleet.sessions if name not in sent.errors}
     for name in shares.keys() - sent.errors.keys():
@@ -64,10 +70,3 @@ def deliver(
         others = fleet.only(name for name in fleet.sessions if name not in shares)
         others.each(lambda session: session.ask(RefreshFolders(folders[session.name], changed)))
     return Outcomes(results, sent.errors)
-
-
-def _share(source: Source, folder: Folder, found: Differences) -> Share:
-    send, adjust = list(found.send), list(found.adjust)
-    for index, theirs in found.doubt:
-        (adjust if source.digest and source.digest(source.places[index]) == theirs else send).append(index)
-    return Share(folder, sorted(send), adjust)

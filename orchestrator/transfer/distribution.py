@@ -34,7 +34,6 @@ class Source:
     entries: list[Entry]  # parents first
     places: Sequence[str]  # where each entry is
     node: Session | None = None  # that has them; None is this machine
-    digest: Callable[[str], str] | None = None  # without it, a file with another time counts as changed
     known: Mapping[str, str] = field(default_factory=dict)  # digests, by path
 
     def read(self, places: list[str], starts: list[int]) -> Batches:
@@ -48,6 +47,7 @@ class Share:
     folder: Folder
     lacking: Sequence[int]  # indexes of the entries; it has the others
     adjust: Sequence[int] = ()
+    aside: str = ""  # where, below `folder`, to keep the files that are replaced
 
 
 def read_from(session: Session, places: list[str], starts: Sequence[int] = ()) -> Batches:
@@ -115,7 +115,7 @@ class Distribution:
         offered = {path: source.places[i] if name == _ORIGIN else "" for path, i in self._files.items() if keys}
         offered = {path: place for path, place in offered.items() if path not in own}
         token = self._token + (name if name == _ORIGIN else "")
-        return OpenTransfer(token, share.folder, lacking, adjust, digests, offered, address, keys)
+        return OpenTransfer(token, share.folder, lacking, adjust, digests, offered, address, keys, share.aside)
 
     def _supply(self, session: Session) -> int:
         name, damaged = session.name, list[str | None]()

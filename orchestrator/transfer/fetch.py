@@ -10,6 +10,7 @@ from pathlib import Path
 from orchestrator.errors import NodeError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.node.files import drafts, trees
+from orchestrator.node.files.aside import Aside, new_folder
 from orchestrator.node.files.writer import Writer
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.commands import Container
@@ -18,6 +19,7 @@ from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
 from orchestrator.text import size
 from orchestrator.transfer.distribution import AT_ONCE, read_from
+from orchestrator.transfer.fetched import Provenance
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Fetched:
     nbytes: int  # copied
     skipped_links: tuple[str, ...]  # they lead out of the folder
     unreadable: tuple[str, ...]
+    kept: tuple[str, ...]  # files that were here, and had other contents or came from another run
+    aside: str  # where they are now, below `folder`
 
 
 class CopyProgress:
@@ -43,15 +47,22 @@ class CopyProgress:
 
 
 def fetch(
-    fleet: Fleet, path: str, out: Path, reporter: Reporter = QUIET, container: Container | None = None
+    fleet: Fleet,
+    path: str,
+    out: Path,
+    reporter: Reporter = QUIET,
+    container: Container | None = None,
+    run: str | None = None,
 ) -> Outcomes[Fetched | None]:
     """`path` starts at each node's workdir, and lands in `out/NODE/`. None is for a node that has no such path."""
     progress, turns = CopyProgress(reporter), threading.Semaphore(AT_ONCE)
 
+    aside_folder = new_folder(os.urandom(4).hex())
+
     def one(session: Session) -> Fetched | None:
         try:
             with turns:
-                return _fetch(session, path, out, progress, container)
+                return _fetch(session, path, out, progress, container, run, aside_folder)
         except OSError as error:
             raise NodeError(session.name, f"cannot write {error.filename}: {error.strerror}") from None
         except (Refusal, ValueError, IndexError, OverflowError, zlib.error) as error:
@@ -62,7 +73,13 @@ def fetch(
 
 
 def _fetch(
-    session: Session, path: str, out: Path, progress: CopyProgress, container: Container | None
+    session: Session,
+    path: str,
+    out: Path,
+    progress: CopyProgress,
+    container: Container | None,
+    run: str | None,
+    aside_folder: str,
 ) -> Fetched | None:
     contents = os.path.basename(path) in ("", ".", "..")
     listed = session.ask(ListFiles(session.node.workdir, path, contents, container))
@@ -74,13 +91,17 @@ def _fetch(
     (folder / trees.NOT_CODE).mkdir(parents=True, exist_ok=True)
     drafts.remove_abandoned(str(folder))
     skipped = {entry.path for _, entry in listed if entry.kind == trees.LINK and not trees.stays_inside(entry)}
+    aside = Aside(str(folder), aside_folder)
+    if run:
+        arriving = {entry.path for _, entry in listed if entry.kind != trees.FOLDER} - skipped
+        Provenance(folder).make_way(run, path, arriving, aside)
     wanted = [(place, entry) for place, entry in listed if entry.path not in skipped and not _have(folder, entry)]
     places = [place for place, entry in wanted if entry.kind == trees.FILE]
     files = [entry for _, entry in wanted if entry.kind == trees.FILE]
     progress.add(total=sum(entry.size for entry in files))
     nbytes = 0
     unreadable: list[str] = []
-    with Writer(str(folder), unreadable.append) as writer, closing(read_from(session, places)) as batches:
+    with Writer(str(folder), unreadable.append, aside=aside) as writer, closing(read_from(session, places)) as batches:
         for _, entry in wanted:
             if entry.kind != trees.FILE:
                 writer.make(entry)
@@ -91,7 +112,16 @@ def _fetch(
     failed = len(unreadable)
     total = sum(entry.kind != trees.FOLDER for _, entry in listed) - len(skipped) - failed
     copied = sum(entry.kind != trees.FOLDER for _, entry in wanted) - failed
-    return Fetched(folder, total, copied, nbytes, tuple(sorted(skipped)), tuple(unreadable))
+    return Fetched(
+        folder,
+        total,
+        copied,
+        nbytes,
+        tuple(sorted(skipped)),
+        tuple(unreadable),
+        tuple(sorted(aside.kept)),
+        aside.folder,
+    )
 
 
 def _have(folder: Path, entry: Entry) -> bool:

@@ -1,8 +1,8 @@
-"""Which files git would ignore. pathspec reads the patterns; this adds the nesting."""
+"""Which files git ignores. git is asked where it can be; otherwise pathspec reads the patterns."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,7 +10,9 @@ from pathspec import GitIgnoreSpec
 
 from orchestrator.errors import InputError
 from orchestrator.inventory import textfile
+from orchestrator.transfer import git, gitfiles
 
+_Judge = Callable[[str, bool], bool]  # given a place and whether it is a folder, True if it is ignored
 _THROUGH_A_PARENT = "ps_d"  # the group that pathspec sets when a pattern matched a folder above the path
 
 
@@ -26,41 +28,99 @@ class _Rule:
         return bool(match and not match.groupdict().get(_THROUGH_A_PARENT))
 
 
-class Ignored:
-    """For the files below `top`, an absolute path. Ask about a folder before what is in it, and skip an ignored one."""
+class _Patterns:
+    """Works out git's answer from the ignore files in `top` and below it, and from the `outer` rules."""
 
-    def __init__(self, top: str) -> None:
-        self._rules: dict[str, tuple[_Rule, ...]] = {}
-        above = _folders_from_repository(top)
-        inherited = tuple(_read(os.path.join(above[0], ".git/info/exclude"), above[0]))
-        self._rules[above[0]] = (*_own(above[0]), *inherited)
-        if any(self(folder, True) for folder in above[1:]):  # it was asked for by name
-            self._rules = {top: _own(top)}
+    def __init__(self, top: str, outer: tuple[_Rule, ...], tracked: set[str]) -> None:
+        self._tracked = tracked
+        self._rules = {top: (*_own(top), *outer)}
+        self._matched_folders = {top: False}
 
-    def __call__(self, place: str, is_folder: bool) -> bool:
-        if os.path.basename(place) == ".git":
+    def ignores(self, place: str, is_folder: bool) -> bool:
+        return place not in self._tracked and self.matches(place, is_folder)
+
+    def matches(self, place: str, is_folder: bool) -> bool:
+        """True if the rules exclude the place or a folder above it."""
+        folder = os.path.dirname(place)
+        if folder not in self._matched_folders:
+            self._matched_folders[folder] = self.matches(folder, is_folder=True)
+        if self._matched_folders[folder]:
             return True
-        for rule in self._in(os.path.dirname(place)):
+        for rule in self._rules_in(folder):
             if (is_folder or not rule.only_folders) and rule.fits(place):
                 return rule.ignores
         return False
 
-    def _in(self, folder: str) -> tuple[_Rule, ...]:
-        """The strongest rule first."""
+    def _rules_in(self, folder: str) -> tuple[_Rule, ...]:
+        """Lists the rules that hold in a folder, the strongest first."""
         if folder not in self._rules:
-            outer = () if os.path.lexists(os.path.join(folder, ".git")) else self._in(os.path.dirname(folder))
-            self._rules[folder] = (*_own(folder), *outer)
+            self._rules[folder] = (*_own(folder), *self._rules_in(os.path.dirname(folder)))
         return self._rules[folder]
 
 
-def _folders_from_repository(top: str) -> list[str]:
-    """From the root of the repository down to `top`. Outside a repository, `top` alone."""
-    folders = [top]
-    while not os.path.lexists(os.path.join(folders[0], ".git")):
-        if folders[0] == os.path.dirname(folders[0]):
-            return [top]
-        folders.insert(0, os.path.dirname(folders[0]))
-    return folders
+class Ignored:
+    """Tells what git ignores below the folder `top`. A nested repository or submodule has its own rules."""
+
+    def __init__(self, top: str) -> None:
+        self._top = top
+        root = repository_of(top)
+        self.top_is_ignored = bool(root and root != top and _has_rule_against(root, top))
+        if root and not self.top_is_ignored:
+            judge = _repository_judge(root, top)
+        else:  # the user has named this folder, so only the ignore files inside it count
+            judge = _Patterns(top, outer=(), tracked=gitfiles.tracked(root) if root else set()).ignores
+        self._judges = {top: judge}
+
+    def __call__(self, place: str, is_folder: bool) -> bool:
+        """True if the place is ignored. Ask about a folder before what is in it, and skip an ignored one."""
+        return os.path.basename(place) == ".git" or self._judge_in(os.path.dirname(place))(place, is_folder)
+
+    def hides(self, place: str) -> bool:
+        """True if the place, or a folder on the way to it, is ignored."""
+        if place == self._top:
+            return False
+        return self.hides(os.path.dirname(place)) or self(place, os.path.isdir(place))
+
+    def _judge_in(self, folder: str) -> _Judge:
+        if folder not in self._judges:
+            if _is_repository(folder):
+                self._judges[folder] = _repository_judge(folder, folder)
+            else:
+                self._judges[folder] = self._judge_in(os.path.dirname(folder))
+        return self._judges[folder]
+
+
+def repository_of(folder: str) -> str | None:
+    """Finds the root of the nearest repository that holds the folder."""
+    while not _is_repository(folder):
+        if folder == os.path.dirname(folder):
+            return None
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def _is_repository(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, ".git"))
+
+
+def _repository_judge(root: str, top: str) -> _Judge:
+    try:
+        ignored = git.ignored_below(root, top)
+    except git.FAILURES:
+        return _patterns_of(root).ignores
+    return lambda place, is_folder: place in ignored
+
+
+def _has_rule_against(root: str, folder: str) -> bool:
+    try:
+        return git.has_rule_against(root, folder)
+    except git.FAILURES:
+        return _patterns_of(root).matches(folder, is_folder=True)
+
+
+def _patterns_of(root: str) -> _Patterns:
+    outer = tuple(rule for path in gitfiles.exclude_files(root) for rule in _read(path, root))
+    return _Patterns(root, outer, gitfiles.tracked(root))
 
 
 def _own(folder: str) -> tuple[_Rule, ...]:

@@ -5,22 +5,22 @@ import json
 import os
 import socket
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.errors import InputError, NodeError, OrchError
 from orchestrator.events import QUIET, Reporter
-from orchestrator.inventory.model import Job
+from orchestrator.inventory.model import Job, Node
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import batches, trees
+from orchestrator.node.files import batches, private, trees
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import FindContents, Item, Snapshot
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.text import size
-from orchestrator.transfer import contents, git, sync
+from orchestrator.transfer import contents, git, held_back, sync
 from orchestrator.transfer.distribution import read_from
 from orchestrator.transfer.sync import Found, Origin
 
@@ -44,11 +44,11 @@ class Taken:
         return self.origins[item.origin].place_of(item.entry.path) if self.origins else None
 
 
-def take(job: Job, reporter: Reporter = QUIET) -> Taken:
+def take(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET) -> Taken:
     """Call it within `contents.in_use`."""
     project = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{job.base_dir}")).hexdigest()[:16]
     with reporter.phase("Taking a snapshot"):
-        tree, known, have = sync.survey(job, reporter), contents.Digests(project), contents.digests()
+        tree, known, have = sync.survey(job, nodes, reporter), contents.Digests(project), contents.digests()
         large = _large([each for each in tree.found.values() if each.entry.kind == trees.FILE])
         items = []
         for found in tree.found.values():
@@ -60,11 +60,33 @@ def take(job: Job, reporter: Reporter = QUIET) -> Taken:
             with suppress(FileNotFoundError):  # it has gone since the scan, as an editor's swap file does
                 items.append(_large_file(found, known) if found.entry.path in large else _file(found, known, have))
         known.save()
-        commit, dirty, diff = git.revision([origin.place for origin in tree.origins])
-    snapshot = Snapshot(items, [origin.name for origin in tree.origins])
+        commit, dirty, diff = git.revision([origin.place for origin in tree.origins], tree.held_back)
+    snapshot = Snapshot(items, [origin.name for origin in tree.origins], is_screened=True)
     code = Code(digest_of(snapshot), contents.put(dumps(snapshot)), commit, dirty, project)
     left_out = dict(sorted(tree.left_out.items(), key=lambda pair: pair[0].count("/"))[:_MOST_LEFT_OUT])
     return Taken(code, tuple(tree.origins), contents.put(diff) if diff else "", left_out)
+
+
+def screened(snapshot: Snapshot, nodes: Sequence[Node]) -> tuple[Snapshot, dict[str, str]]:
+    """Takes out of an earlier release's snapshot what `take` holds back. Also returns those paths, each with why."""
+    if snapshot.is_screened:
+        return snapshot, {}
+    login_keys = held_back.LoginKeys(nodes)
+    left_out = {}
+    for digest, path in [(item.digest, item.entry.path) for item in snapshot.items if item.stored]:
+        content = private.read_if_small(contents.place(digest))
+        if login_keys.are_in(content):
+            left_out[path] = sync.LOGIN_KEY
+        elif private.looks_private(path, content) and path not in snapshot.origins:
+            left_out[path] = sync.PRIVATE
+    items = [item for item in snapshot.items if item.entry.path not in left_out]
+    return replace(snapshot, items=items, is_screened=True), left_out
+
+
+def relisted(taken: Taken, snapshot: Snapshot, left_out: dict[str, str]) -> Taken:
+    """Stores the listing of a snapshot that has lost some files. Call it within `contents.in_use`."""
+    code = replace(taken.code, digest=digest_of(snapshot), listing=contents.put(dumps(snapshot)))
+    return replace(taken, code=code, diff="", left_out=taken.left_out | left_out)
 
 
 def _large(files: list[Found]) -> set[str]:

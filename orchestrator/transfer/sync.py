@@ -1,25 +1,25 @@
-"""`job.sync`: which of the user's files it names, and a plain copy of them that keeps no record."""
+"""`job.sync`: which of the user's files it sends."""
 
 import os
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator import files
 from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.hosts import fold
-from orchestrator.inventory.model import Job
-from orchestrator.inventory.workdir import NO_RUN
-from orchestrator.node.files import trees
+from orchestrator.inventory.model import Job, Node
+from orchestrator.node.files import links, private, trees
 from orchestrator.node.protocol.files import Entry
-from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, size
-from orchestrator.transfer.delivery import Written, deliver
-from orchestrator.transfer.distribution import Addresses, Source
+from orchestrator.transfer import held_back
+from orchestrator.transfer.delivery import Written
+
+PRIVATE = "it is private"
+LOGIN_KEY = "it holds the key that orch logs in with"
+_IGNORED = "git ignores it"
 
 
 class Origin(NamedTuple):
@@ -43,6 +43,7 @@ class Tree:
     origins: list[Origin]
     found: dict[str, Found] = field(default_factory=dict)  # by path on the node, parents first
     left_out: dict[str, str] = field(default_factory=dict)  # such a path -> why
+    held_back: list[str] = field(default_factory=list)  # where the private files and login keys among those are
 
 
 def check(job: Job) -> None:
@@ -53,42 +54,72 @@ def check(job: Job) -> None:
             raise InputError(f"job.sync: {os.path.normpath(_place(job, path))} does not exist", fix)
 
 
-def sync(fleet: Fleet, job: Job, reporter: Reporter = QUIET, addresses: Addresses = dict) -> dict[str, Written]:
-    """Raises InputError before any node is touched, or NotReady with each node's cause."""
-    if not job.sync and not any(NO_RUN in (node.workdir or "") for node in fleet.nodes):
-        return {}
-    with reporter.phase("Syncing"):
-        folders = {session.name: (session.node.workdir,) for session in fleet}
-        written = deliver(fleet, scan(job, reporter), folders, addresses, reporter).require("cannot be synced")
-    report(written, reporter)
-    return written
-
-
-def survey(job: Job, reporter: Reporter = QUIET) -> Tree:
-    """What `job.sync` names. Where two paths give the same file, the later one wins."""
+def survey(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET) -> Tree:
+    """Lists what `job.sync` sends to these nodes. Where two paths give the same file, the later one wins."""
     check(job)
     tree = Tree([_origin(job, path) for path in job.sync])
     try:
         for number, path in enumerate(job.sync):
             for place, entry in _scan_one(tree, number, path, reporter):
                 _admit(tree.found, Found(place, entry, number))
+        _make_links_portable(tree)
     except OSError as error:
         raise InputError(f"job.sync: {error.filename}: {error.strerror}", "List it in .gitignore.") from None
+    _hold_back(tree, held_back.LoginKeys(nodes))
+    tree.left_out = {path: why for path, why in tree.left_out.items() if path not in tree.found}
+    tell_held_back(tree.left_out, reporter)
     return tree
 
 
-def scan(job: Job, reporter: Reporter = QUIET) -> Source:
-    found = survey(job, reporter).found.values()
-    one_at_a_time, remembered = threading.Lock(), cache(trees.digest)
+def _make_links_portable(tree: Tree) -> None:
+    """Rewrites or follows the links that would dangle on a node. No link brings in a file that git ignores."""
+    from orchestrator.transfer.gitignore import Ignored, repository_of
 
-    def digest(place: str) -> str:
-        with one_at_a_time:
-            try:
-                return remembered(place)
-            except OSError:  # it has gone since the scan, which sending it will report
-                return ""
+    ignored_below = cache(Ignored)
 
-    return Source([each.entry for each in found], [each.place for each in found], digest=digest)
+    def is_ignored(target: str, origin: Origin) -> bool:
+        root = repository_of(os.path.dirname(target))
+        return bool(root and ignored_below(root).hides(target) and not ignored_below(origin.place).top_is_ignored)
+
+    sent = {origin.place: origin.name for origin in tree.origins if origin.name or os.path.isdir(origin.place)}
+    sent |= {found.place: path for path, found in tree.found.items() if found.entry.kind != trees.LINK}
+    for found in [found for found in tree.found.values() if found.entry.kind == trees.LINK]:
+        origin = tree.origins[found.origin]
+        entry = links.portable(found.place, found.entry, sent, has_top_name=bool(origin.name))
+        if entry.kind == trees.LINK or not is_ignored(os.path.realpath(found.place), origin):
+            _admit(tree.found, found._replace(entry=entry))
+
+
+def _hold_back(tree: Tree, login_keys: held_back.LoginKeys) -> None:
+    """Takes out the private files that the user has not named, and the login's keys in any case."""
+    named = {origin.place for origin in tree.origins}
+    behind_private_links = {
+        os.path.realpath(found.place)
+        for found in tree.found.values()
+        if found.entry.kind == trees.LINK and private.is_private(found.place)
+    }
+    for path, found in list(tree.found.items()):
+        if found.entry.kind != trees.FILE:
+            continue
+        if found.place not in behind_private_links and not private.is_private(found.place):
+            continue
+        if login_keys.are_in(private.read_if_small(found.place)):
+            tree.left_out[path] = LOGIN_KEY
+        elif os.path.realpath(found.place) in named:
+            continue
+        else:
+            tree.left_out[path] = PRIVATE
+        tree.held_back.append(found.place)
+        del tree.found[path]
+
+
+def tell_held_back(left_out: dict[str, str], reporter: Reporter) -> None:
+    held_back.tell(
+        reporter,
+        secrets=[path for path, why in left_out.items() if why == PRIVATE],
+        login_keys=[path for path, why in left_out.items() if why == LOGIN_KEY],
+        remedy="To send one, name it in `sync`.",
+    )
 
 
 def brings(job: Job, path: str) -> bool:
@@ -98,9 +129,7 @@ def brings(job: Job, path: str) -> bool:
     for origin in (_origin(job, each) for each in job.sync):
         place = origin.place_of(path)
         if os.path.exists(place) and os.path.commonpath([origin.place, place]) == origin.place:
-            above = [str(each) for each in Path(place).parents if len(str(each)) > len(origin.place)]
-            ignored = Ignored(origin.place) if place != origin.place else None
-            if not (ignored and any(ignored(each, os.path.isdir(each)) for each in (*reversed(above), place))):
+            if place == origin.place or not (Ignored(origin.place).hides(place) or private.is_private(place)):
                 return True
     return False
 
@@ -131,8 +160,8 @@ def _scan_one(tree: Tree, number: int, path: str, reporter: Reporter) -> Iterato
     def wanted(place: str, entry: Entry) -> bool:
         is_folder = entry.kind == trees.FOLDER
         if ignored(place, is_folder):
-            tree.left_out[entry.path] = "git ignores it"
-        elif is_folder and (place == records or os.path.isdir(os.path.join(place, trees.NOT_CODE))):
+            tree.left_out[entry.path] = _IGNORED
+        elif is_folder and (place == records or trees.is_written_by_orch(place)):
             tree.left_out[entry.path] = "orch itself wrote it here"
         else:
             return True
@@ -166,4 +195,5 @@ def report(written: dict[str, Written], reporter: Reporter) -> None:
     if changed:
         number = count(len({path for result in changed.values() for path in result.paths}), "file")
         nbytes = sum(result.nbytes for result in changed.values())
-        reporter.note(f"Synced {number} to {fold(list(changed))} ({size(nbytes) if nbytes else 'from the cache'})")
+        nodes = fold(list(changed))
+        reporter.note(f"Synced {number} to {nodes} ({size(nbytes)})" if nbytes else f"Code is up to date on {nodes}")

@@ -9,6 +9,7 @@ from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.node.files import trees
+from orchestrator.node.files.aside import ASIDE
 from orchestrator.node.files.users import mark_path
 from orchestrator.node.protocol.files import Entry, RefreshFolders
 from orchestrator.node.protocol.snapshots import (
@@ -27,18 +28,15 @@ from orchestrator.node.protocol.snapshots import (
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
 from orchestrator.text import count
-from orchestrator.transfer import contents, sync
+from orchestrator.transfer import contents, dangling, sync
 from orchestrator.transfer.delivery import Written, deliver
 from orchestrator.transfer.distribution import Addresses, Distribution, Share, Source
 from orchestrator.transfer.snapshot import Taken
+from orchestrator.transfer.wording import some
 
 Untouched = Mapping[str, list[int]]  # by node, the origins that are its workdir
 _REFUSED = "cannot be synced"
 OWN_FOLDER = "Put {run} in `workdir`, as in `workdir: ~/runs/{run}`, to give each run a folder of its own"
-
-
-def some(paths: list[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if paths[3:] else "")
 
 
 @dataclass
@@ -51,6 +49,7 @@ class Matching:
     reporter: Reporter
     addresses: Addresses
     exact: bool = False  # refuses a working tree that is the workdir and has changed, where otherwise it warns
+    attempt: int = 0  # that is about to start; 0 for a sync without a run
 
     def carry_out(self) -> dict[str, Written]:
         """The workdirs then count as in use, until `leave` or the end of the helpers and their supervisors."""
@@ -67,6 +66,9 @@ class Matching:
         others = self.fleet.only(name for name in self.fleet.sessions if name not in caches and changed)
         others.each(lambda session: session.ask(RefreshFolders((session.node.workdir,), changed)))
         sync.report(written, self.reporter)
+        entries = [item.entry for item in self.snapshot.items]
+        fix = "To send what a link points to, name the link in `sync`."
+        dangling.warn(self.fleet, entries, lambda session: (session.node.workdir,), self.reporter, fix=fix)
         return written
 
     def _open(self, token: str) -> dict[str, Opened]:
@@ -82,9 +84,14 @@ class Matching:
     def _write(self, writers: Fleet, caches: Mapping[str, str], untouched: Untouched) -> dict[str, Written]:
         items, needs = self.snapshot.items, self._survey(writers, untouched)
         suppliers = self._suppliers(needs)
+        self._report_left_alone(needs)
         sent, arranged = self._arrange(writers, caches, needs)
         if damaged := [name for name, each in arranged.items() if each.damaged]:  # or collected just now
-            again = self._arrange(writers.only(damaged), caches, self._survey(writers.only(damaged), untouched))[1]
+            needs_now = self._survey(writers.only(damaged), untouched)
+            if any(each.large != needs[name].large for name, each in needs_now.items()):
+                suppliers = self._suppliers(needs | needs_now)
+            needs |= needs_now
+            again = self._arrange(writers.only(damaged), caches, needs_now)[1]
             arranged |= again
             if problems := [NodeError(name, "a file arrived damaged") for name in again if again[name].damaged]:
                 raise NotReady("the snapshot cannot be delivered", f"Check {contents.folder()} here.", problems)
@@ -106,7 +113,7 @@ class Matching:
     def _survey(self, writers: Fleet, untouched: Untouched) -> dict[str, Needs]:
         def survey(session: Session) -> Needs:
             own = self.holder in (session.node.workdir or "")
-            needs = session.ask(SurveyWorkdir(self.snapshot, own, untouched.get(session.name, [])))
+            needs = session.ask(SurveyWorkdir(self.snapshot, own, untouched.get(session.name, []), self.attempt))
             if needs.users and not self.share:
                 what = f"this would change {some(needs.changes)}" if needs.changes else "it is syncing other code"
                 message = f"run {', '.join(needs.users)} is live in {session.node.workdir or '~'}, and {what}"
@@ -207,15 +214,23 @@ class Matching:
             raise NotReady(f"{what} changed while it was sent", "Wait until it is whole, or list it in .gitignore.")
         return sent.require(_REFUSED)
 
+    def _report_left_alone(self, needs: Mapping[str, Needs]) -> None:
+        if names := [name for name, each in needs.items() if each.login_files]:
+            what = some(sorted({path for name in names for path in needs[name].login_files}))
+            message = f"the workdir is the home on {fold(names)}, so the login's own files are not synced: {what}"
+            self.reporter.warn(message, f"{OWN_FOLDER}.")
+        if names := [name for name, each in needs.items() if each.left_changed]:
+            what = some(sorted({path for name in names for path in needs[name].left_changed}))
+            self.reporter.note(f"Changed or deleted on {fold(names)} since the run began, and left so: {what}")
+
     def _report(self, arranged: Mapping[str, Arranged]) -> None:
-        aside = f"{trees.BOOKS}/aside"
         if names := [name for name, each in arranged.items() if each.dropped]:
             what = some(sorted({path for name in names for path in arranged[name].dropped}))
-            self.reporter.note(f"No longer in the project: {what}; moved to {aside} on {fold(names)}")
+            self.reporter.note(f"No longer in the project: {what}; moved to {ASIDE} on {fold(names)}")
         if names := [name for name, each in arranged.items() if each.edited]:
             paths = sorted({path for name in names for path in arranged[name].edited})
             message = f"{fold(names)} had another version of {count(len(paths), 'file')} ({some(paths)})"
-            self.reporter.note(f"{message}; it is kept in {aside}")
+            self.reporter.note(f"{message}; it is kept in {ASIDE}")
 
 
 def leave(fleet: Fleet) -> None:

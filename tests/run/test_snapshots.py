@@ -158,3 +158,46 @@ def test_exec_and_fetch_take_the_latest_runs_folder(pair):
     assert run in pair.orch("exec", "--in-job", "--", "cat", "id").expect().stdout
     pair.orch("fetch", "id").expect()
     assert (pair.cwd / "fetched" / run / "gpu02/id").read_text().strip() == run
+
+
+def test_a_project_does_not_change_the_login_when_the_workdir_is_the_home(pair):
+    pair.inventory(job={"sync": ["."], "command": "cat train.py .flake8"})
+    theirs = {".bashrc": "# the login's", ".config/pip/pip.conf": "[global]"}
+    for path, text in theirs.items():
+        pair[0].write(path, text)
+    for path in (*theirs, ".bash_profile", ".ssh/authorized_keys", ".flake8", "train.py"):
+        pair.write(path, "# the project's\n")
+    assert "the login's own files are not synced: .bash_profile, .bashrc" in pair.orch("up").expect().stderr
+    assert {path: (pair[0].home / path).read_text() for path in theirs} == theirs
+    assert not (pair[0].home / ".bash_profile").exists()
+    pair.orch("exec", "--", "true").expect()
+
+
+def test_neither_a_node_nor_diff_gets_a_secret(pair):
+    pair.inventory(job={**OWN, "sync": [".", "lab.pem"], "command": "ls -A"})
+    pair.write(".env", "TOKEN=first-made-up")
+    pair.write("lab.pem", (pair.home / ".ssh/id_ed25519").read_text())
+    done = pair.orch("up").expect()
+    assert "inventory.yml" in done.stdout and ".env" not in done.stdout and "lab.pem" not in done.stdout
+    pair.write(".env", "TOKEN=second-made-up")
+    assert "The job and the code are the same" in pair.orch("diff").expect().stdout
+
+
+def test_a_restart_goes_on_from_the_jobs_own_changes(pair):
+    pair.inventory(job={**OWN, "command": "echo $ORCH_ATTEMPT >> state; [ $ORCH_ATTEMPT = 2 ]"})
+    pair.write("state", "0\n")
+    run = pair.orch("up", "--json", "--limit", "gpu01").expect(1).json()["run"]
+    pair.orch("restart").expect()
+    assert (pair[0].home / "runs" / run / "state").read_text() == "0\n1\n2\n"
+
+
+def test_folders_that_no_run_has_used_do_not_stay(pair):
+    pair.inventory(job={**OWN, "command": "true"})
+    pair.write("src/train.py", "pass")
+    assert "nothing was started" in pair.orch("up", "--", "no-such-program").expect(3).stderr
+    assert [list(host.home.glob("runs/*")) for host in pair] == [[], []]
+    pair.orch("exec", "--sync", "--", "true").expect()
+    pair[1].write("runs/no-run/mine", "kept")
+    run = up(pair)["run"]
+    pair.orch("clean", "--older-than", "0s").expect()
+    assert os.listdir(pair[0].home / "runs") == [run] and (pair[1].home / "runs/no-run/mine").exists()

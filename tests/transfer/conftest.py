@@ -2,9 +2,31 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.events import Reporter
 from orchestrator.inventory.model import Node
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
+
+
+class Heard(Reporter):
+    def __init__(self):
+        self.lines = []
+
+    def note(self, message):
+        self.lines.append(message)
+
+    def warn(self, message, fix=""):
+        self.lines.append(message)
+
+
+@pytest.fixture
+def heard():
+    return Heard()
+
+
+@pytest.fixture(autouse=True)
+def private_records(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ORCH_HOME", str(tmp_path_factory.mktemp("orch")))
 
 
 @pytest.fixture(scope="module")

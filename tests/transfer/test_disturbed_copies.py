@@ -7,11 +7,11 @@ import pytest
 from orchestrator.events import QUIET
 from orchestrator.inventory.model import Job
 from orchestrator.node.files import batches
+from orchestrator.transfer.copy import source_of
 from orchestrator.transfer.delivery import deliver
 from orchestrator.transfer.distribution import Source
 from orchestrator.transfer.fetch import fetch
-from orchestrator.transfer.sync import scan, sync
-from tests.transfer.trees import harvest, plant
+from tests.transfer.trees import harvest, plant, sync
 
 OLD, NEW = b"o" * (2 << 20), b"n" * (2 << 20)
 HALF_A_COPY = """
@@ -58,7 +58,7 @@ def deliver_while(change, times, fleet, folder):
                     change(folder / "data")
 
     (plant(folder, {"later": "text"}) / "data").write_bytes(OLD)
-    source = Changing(**vars(scan(Job(sync=(".",), base_dir=str(folder)))))
+    source = Changing(**vars(source_of(f"{folder}/", None, QUIET)))
     return deliver(fleet, source, {node.name: (node.workdir,) for node in fleet.nodes}, dict, QUIET)
 
 

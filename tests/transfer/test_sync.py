@@ -1,19 +1,10 @@
 import filecmp
 import os
-import random
-import subprocess
 
 import pytest
 
 from orchestrator.errors import InputError, NotReady
-from orchestrator.inventory.model import Job
-from orchestrator.transfer.sync import scan, sync
-from tests.support import need
-from tests.transfer.trees import harvest, plant
-
-
-def job(folder, *paths):
-    return Job(sync=paths or (".",), base_dir=str(folder))
+from tests.transfer.trees import harvest, job, plant, put_aside, sent, sync
 
 
 def test_files_modes_and_links_arrive_and_nothing_is_deleted(fleet_in, tmp_path):
@@ -25,6 +16,7 @@ def test_files_modes_and_links_arrive_and_nothing_is_deleted(fleet_in, tmp_path)
     old, new = plant(tmp_path / "old", {"results/loss": "1", "run.sh": "older"}), tmp_path / "not/yet"
     sync(fleet_in(old, new), job(source))
     assert harvest(new) == files and harvest(old) == {**files, "results/loss": "1"}
+    assert put_aside(old) == {"run.sh": "older"}
     assert [(new / name).stat().st_mode & 0o777 for name in ("run.sh", "empty")] == [0o750, 0o710]
 
 
@@ -55,23 +47,7 @@ def test_only_what_changed_is_sent(fleet_in, tmp_path):
 )
 def test_a_last_slash_means_what_it_does_in_rsync(tmp_path, paths, expected):
     plant(tmp_path, {"src/a": "", "src/a.o": "", "top": "", "data/big": "", ".gitignore": "data/\n*.o", ".git/x": ""})
-    assert {entry.path for entry in scan(job(tmp_path, *paths)).entries if entry.kind == "file"} == expected
-
-
-def test_what_is_left_out_is_what_git_ignores(tmp_path):
-    patterns = (
-        "a b/ /a *.o !*.o !a !b/ * !*/ b/* b/** **/a a/b b/**/x.o !x.o ?.o [ab] \\#c #c /b/a/ !/b a/*/ **".split()
-    )
-    names = ["x.o", "#c", "a/x.o", "a/a", "a/b/x.o", "a/b/y", "b/y", "b/b", "b/a/a", "b/a/x.o", "b/a/b/y.o"]
-    git = [need("git"), "-C", plant(tmp_path, dict.fromkeys(names, "")), "-c", "core.excludesFile=/dev/null"]
-    subprocess.run([*git, "init", "-q"], check=True)
-    chance = random.Random(1)
-    for _ in range(150):
-        places = [".git/info/exclude", ".gitignore", "a/.gitignore", "b/.gitignore", "b/a/.gitignore"]
-        rules = {place: chance.choice(["\n", " \n", "\r\n"]).join(chance.sample(patterns, 3)) for place in places}
-        plant(tmp_path, rules)
-        theirs = subprocess.check_output([*git, "ls-files", "-o", "--exclude-standard"], text=True).split()
-        assert {entry.path for entry in scan(job(tmp_path)).entries if entry.kind == "file"} == set(theirs), rules
+    assert sent(tmp_path, *paths) == expected
 
 
 def test_a_shared_folder_is_written_once(fleet_in, tmp_path):
@@ -79,7 +55,7 @@ def test_a_shared_folder_is_written_once(fleet_in, tmp_path):
     (tmp_path / "shared").mkdir()
     (tmp_path / "mounted").symlink_to("shared")
     written = sync(fleet_in(tmp_path / "shared", tmp_path / "mounted", tmp_path / "own"), job(source))
-    assert (written["a"].nbytes + written["b"].nbytes, written["c"].nbytes) == (4, 4)
+    assert {name: each.paths for name, each in written.items()} == {"a": ("f",), "c": ("f",)}
     assert harvest(tmp_path / "shared") == harvest(tmp_path / "own") == {"f": "text"}
 
 

@@ -19,8 +19,8 @@ from orchestrator.inventory.select import select
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, printable, size, suggestion
-from orchestrator.transfer.copy import copy, source_of
-from orchestrator.transfer.delivery import Written
+from orchestrator.transfer.copy import Copied, copy, source_of
+from orchestrator.transfer.wording import some
 
 
 def command(
@@ -35,7 +35,7 @@ def command(
     """Copy a file or folder to every node. The nodes pass it on, so many take about as long as one.
 
     As in rsync, a last slash on SOURCE means what is inside. What a node has already is not sent again, and an
-    interrupted copy continues.
+    interrupted copy continues. A file that is replaced is kept aside. A folder's private keys and .env stay behind.
 
     \b
     Examples:
@@ -49,14 +49,14 @@ def command(
     if _split(destination, nodes, strict=False)[0]:
         raise InputError("DEST names a node, and it is a path on every chosen node", "Choose nodes with --limit.")
     chosen, (origin, path) = select(nodes, ",".join(node) if node else None), _split(source, nodes, strict=True)
-    listed = None if origin else source_of(path, None)
+    listed = None if origin else source_of(path, None, console.reporter)
     with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:
         reached = connector.try_connect([each for each in nodes if each in chosen or each is origin])
         fleet = Fleet(reached.results[each.name] for each in chosen if each.name in reached.results)
         if not fleet or (origin and origin.name in reached.errors):
             words = "the source cannot be reached" if fleet else "no node can be reached"
             raise NotReady(words, problems=reached.errors.values())
-        listed = listed or source_of(path, reached.results[origin.name] if origin else None)
+        listed = listed or source_of(path, reached.results[origin.name] if origin else None, console.reporter)
         network = cache(partial(addresses, Fleet(reached.results.values()), console.reporter))
         outcomes = copy(fleet, path, listed, destination, network, console.reporter)
     errors = reached.errors | outcomes.errors
@@ -64,8 +64,9 @@ def command(
         rows = [_to_json(each.name, outcomes.results.get(each.name), errors.get(each.name)) for each in chosen]
         console.show_json({"nodes": rows})
     else:
-        alike = console.grouped((name, _in_words(written)) for name, written in outcomes.results.items())
+        alike = console.grouped((name, _in_words(copied)) for name, copied in outcomes.results.items())
         console.show(console.table([[printable(fold(names)), words] for words, names in alike.items()]))
+    _tell_replaced(outcomes.results)
     if errors:
         what = f"the copy to {count(len(errors), 'node')} failed" + "; no node has all of it" * (not outcomes.results)
         console.show_error(NotReady(what, problems=errors.values()))
@@ -82,15 +83,28 @@ def _split(path: str, nodes: tuple[Node, ...], strict: bool) -> tuple[Node | Non
     return None, path
 
 
-def _in_words(written: Written) -> str:
+def _tell_replaced(results: dict[str, Copied]) -> None:
+    replacing = {name: copied for name, copied in results.items() if copied.replaced}
+    if replacing:
+        paths = sorted({path for copied in replacing.values() for path in copied.replaced})
+        folder = next(iter(replacing.values())).aside
+        console.reporter.note(
+            f"Replaced {some(paths)} on {fold(list(replacing))}; the old contents are kept in {folder}"
+        )
+
+
+def _in_words(copied: Copied) -> str:
+    written = copied.written
     return f"{count(len(written.paths), 'file')} copied ({size(written.nbytes)})" if written.paths else "up to date"
 
 
-def _to_json(name: str, written: Written | None, error: NodeError | None) -> dict[str, Any]:
+def _to_json(name: str, copied: Copied | None, error: NodeError | None) -> dict[str, Any]:
     return {
         "name": name,
-        "state": "error" if error else "copied" if written else "skipped",
-        "copied": len(written.paths) if written else 0,
-        "bytes": written.nbytes if written else 0,
+        "state": "error" if error else "copied" if copied else "skipped",
+        "copied": len(copied.written.paths) if copied else 0,
+        "bytes": copied.written.nbytes if copied else 0,
+        "kept": copied.replaced if copied else [],
+        "kept_in": copied.aside if copied and copied.replaced else None,
         "error": error and error.message,
     }

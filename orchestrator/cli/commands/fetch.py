@@ -19,6 +19,7 @@ from orchestrator.run import lookup
 from orchestrator.run.contact import Contact
 from orchestrator.text import count, printable, size
 from orchestrator.transfer.fetch import Fetched, fetch
+from orchestrator.transfer.wording import some
 
 _DEFAULT_FOLDER = Path("fetched")
 
@@ -34,6 +35,8 @@ def command(
     ask_pass: options.AskPass = False,
 ) -> None:
     """Bring files back from a run's nodes. What is already here is not copied again.
+
+    A file that would be lost, or that came from another run, is kept aside.
 
     \b
     Examples:
@@ -54,7 +57,7 @@ def command(
             raise NotReady("no node can be reached", problems=errors.values())
         was_there = _DEFAULT_FOLDER.exists()
         try:
-            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter, container)
+            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter, container, run_id)
         finally:
             if not out and not was_there and _DEFAULT_FOLDER.is_dir():
                 (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")  # or `sync: [.]` would send it all back
@@ -65,6 +68,7 @@ def command(
         console.show_json({"run": run_id, "nodes": rows})
     else:
         _show(found, [name for name in outcomes.results if name not in found])
+    _tell_kept(found)
     _conclude(path, found, list(errors.values()))
 
 
@@ -97,6 +101,8 @@ def _to_json(name: str, result: Fetched | None, error: NodeError | None) -> dict
         "bytes": result.nbytes if result else 0,
         "skipped_links": result.skipped_links if result else [],
         "unreadable": result.unreadable if result else [],
+        "kept": result.kept if result else [],
+        "kept_in": str(result.folder / result.aside) if result and result.kept else None,
         "error": error and error.message,
     }
 
@@ -113,6 +119,15 @@ def _show(found: dict[str, Fetched], absent: list[str]) -> None:
     console.show(console.table(rows))
     if absent:
         print(f"Not on {printable(fold(absent))}")
+
+
+def _tell_kept(found: dict[str, Fetched]) -> None:
+    keeping = {name: result for name, result in found.items() if result.kept}
+    if keeping:
+        paths = sorted({path for result in keeping.values() for path in result.kept})
+        first = next(iter(keeping.values()))
+        folder = first.folder.parent / fold(list(keeping)) / first.aside
+        console.reporter.note(f"Kept your earlier {some(paths)} in {folder}")
 
 
 def _conclude(path: str, found: dict[str, Fetched], errors: list[NodeError]) -> None:

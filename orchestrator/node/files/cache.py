@@ -40,6 +40,10 @@ class Put(NamedTuple):
     origin: str
     project: str
 
+    def matches(self, there: Entry | None) -> bool:
+        """True if the file is still as orch put it, its mode aside."""
+        return there is not None and there._replace(mode=0) == self.entry._replace(mode=0)
+
 
 @frozen
 class _Ledger:
@@ -73,6 +77,10 @@ class Cache:
     def note_large(self, digest: str, place: str) -> None:
         status = os.stat(place)
         _write(self.large, digest, _Copy(place, status.st_size, status.st_mtime_ns))
+
+    def forget_large(self, digest: str) -> None:
+        with suppress(OSError):
+            os.unlink(os.path.join(self.large, digest))
 
     def find_large(self, digest: str) -> str | None:
         """A copy that nothing has written to since it was noted."""
@@ -117,8 +125,7 @@ def collect(call: Call, request: CollectCache) -> int:
             freed += size
     for digest in store.names(cache.large):
         if not cache.find_large(digest):
-            with suppress(OSError):
-                os.unlink(os.path.join(cache.large, digest))
+            cache.forget_large(digest)
     for path in [os.path.join(cache.ledgers, name) for name in store.names(cache.ledgers)]:
         with suppress(OSError):
             if (ledger := store.read(path, _Ledger)) and not os.path.isdir(ledger.workdir):

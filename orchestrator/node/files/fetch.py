@@ -8,6 +8,7 @@ import re
 from typing import Callable
 
 from ..protocol import Refusal
+from ..protocol.commands import Container
 from ..protocol.files import Entry, ListFiles, SendFiles
 from ..rpc.helper import Call
 from ..runtime import ownership
@@ -15,9 +16,14 @@ from . import batches, trees
 
 
 def listing(call: Call, request: ListFiles) -> list[tuple[str, Entry]] | None:
-    before_pattern = re.sub(r"[^/]*[*?[].*", "", request.path)
-    ownership.reclaim(request.container, [trees.absolute(request.workdir, before_pattern)])
+    reclaim(request.container, request.workdir, request.path)
     return found(request.workdir, request.path, request.contents, lambda: not call.cancelled.is_set())
+
+
+def reclaim(container: Container | None, workdir: str | None, path: str) -> None:
+    """Gives the login what containers wrote at the path, which may be a pattern."""
+    before_pattern = re.sub(r"[^/]*[*?[].*", "", path)
+    ownership.reclaim(container, [trees.absolute(workdir, before_pattern)])
 
 
 def found(

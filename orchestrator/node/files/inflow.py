@@ -12,6 +12,7 @@ from ..protocol import Refusal
 from ..protocol.files import Entry, Piece
 from ..protocol.transfers import Wants
 from . import drafts
+from .aside import Aside
 from .batches import BATCH_BYTES, PAUSE, Block, unpack
 from .sync import made
 from .trees import FILE
@@ -21,10 +22,12 @@ _PULSE = 1.0
 
 
 class Inflow:
-    def __init__(self, root: str, entries: Sequence[Entry], digests: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, root: str, entries: Sequence[Entry], digests: Mapping[str, str] | None = None, aside: Aside | None = None
+    ) -> None:
         """Makes the folders and links at once."""
         drafts.remove_abandoned(made(root), entries)
-        self.writer = Writer(root, give_up, follow=True)
+        self.writer = Writer(root, give_up, follow=True, aside=aside)
         self.files = {entry.path: entry for entry in entries if entry.kind == FILE}
         self._expected = digests or {}
         self._arrived: dict[str, str] = {}  # with their digests

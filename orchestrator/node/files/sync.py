@@ -42,11 +42,18 @@ def compare(call: Call, request: CompareFiles) -> Differences:
             break
         place = os.path.join(root, theirs.path)
         word = verdict(root, place, theirs)
-        if word == "doubt" and request.by_content and os.access(place, os.R_OK):
-            found.doubt.append((index, trees.digest(place)))
-        else:
+        if word != "send" or not _link_serves(place, theirs):
             lists[word].append(index)
     return found
+
+
+def _link_serves(place: str, theirs: Entry) -> bool:
+    """True if a link here already gives what is to be sent, as it does on the node that the copy is made from."""
+    if not os.path.islink(place) or not os.path.exists(place):
+        return False
+    if theirs.kind == LINK:
+        return os.path.realpath(place) == os.path.realpath(os.path.join(os.path.dirname(place), theirs.link))
+    return trees.describe(place, theirs.path, follow=True) == theirs
 
 
 def reclaim(root: str, paths: Iterable[str]) -> None:

@@ -16,6 +16,7 @@ from ..protocol import Refusal
 from ..protocol.transfers import Ending, OpenTransfer, Progress, Receive, Wants
 from ..rpc.helper import Call
 from . import batches, sync, trees
+from .aside import Aside
 from .inflow import Inflow
 from .writer import Damaged
 
@@ -47,7 +48,8 @@ _open: dict[str, _Transfer] = {}
 def open_(call: Call, request: OpenTransfer) -> None:
     root, port = trees.absolute(*request.folder), 0
     with ExitStack() as held:
-        inflow = held.enter_context(Inflow(root, request.lacking, request.digests)) if request.lacking else None
+        aside = Aside(root, request.aside) if request.aside else None
+        inflow = held.enter_context(Inflow(root, request.lacking, request.digests, aside)) if request.lacking else None
         for entry in request.adjust:
             sync.adjust(os.path.join(root, entry.path), entry)
         transfer = _open[request.token] = _Transfer(request, root, inflow)

@@ -12,13 +12,19 @@ from .drafts import OURS
 
 FILE, FOLDER, LINK = EntryKind.FILE, EntryKind.FOLDER, EntryKind.LINK
 MAX_ENTRIES = 200_000
-BOOKS = ".orch-workdir"  # in a workdir: the marks of live runs, and what was moved aside
-NOT_CODE = OURS + "never"  # an empty folder; `sync` leaves out the folder that holds it
+BOOKS = ".orch-workdir"  # in a folder that orch writes: its marks, and what it has moved aside
+NOT_CODE = f"{BOOKS}/not-code"  # an empty folder, which makes `sync` leave out the folder that has it
 
 
 def absolute(*parts: str | None) -> str:
     """Each part starts at the one before, and the first at the home."""
     return os.path.join(os.path.expanduser("~"), *(os.path.expanduser(part) for part in parts if part))
+
+
+def is_written_by_orch(folder: str) -> bool:
+    """True for a run's own folder, and for one that `orch fetch` made."""
+    marks = (NOT_CODE, OURS + "never")  # folders that earlier releases made have the second
+    return any(os.path.isdir(os.path.join(folder, mark)) for mark in marks)
 
 
 def describe(source: str, path: str, follow: bool = False) -> Entry | None:

@@ -14,8 +14,11 @@ from typing import Callable, Sequence
 from ..protocol import Refusal
 from ..protocol.files import Entry, Piece
 from . import drafts
+from .aside import Aside
 from .batches import BATCH_BYTES, unpack
 from .trees import FOLDER, split
+
+_FICLONE = 0x40049409  # linux/fs.h: gives a file the blocks of another, until either is written
 
 
 class Damaged(Refusal):
@@ -39,9 +42,12 @@ def give_up(path: str) -> None:
 class Writer:
     """Writes entries under `root`; a file appears whole or not at all. Unless told to, it follows no link."""
 
-    def __init__(self, root: str, on_missing: Callable[[str], None], follow: bool = False) -> None:
-        """`on_missing` hears the path of each file that the sender could not read whole."""
+    def __init__(
+        self, root: str, on_missing: Callable[[str], None], follow: bool = False, aside: Aside | None = None
+    ) -> None:
+        """`on_missing` hears the path of each file that the sender could not read whole. `aside` keeps old files."""
         self._root, self._on_missing = root, on_missing
+        self._aside = aside
         self._marker = drafts.CopyMarker(root, os.urandom(8).hex())
         self._flags = os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW)
         self._open: tuple[list[str], int] | None = None
@@ -75,6 +81,13 @@ class Writer:
     def make(self, entry: Entry) -> None:
         """A folder or a link."""
         self._naming(entry, self._make_folder if entry.kind == FOLDER else self._make_link)
+
+    def copy(self, entry: Entry, source: str, digest: str) -> None:
+        """Writes a file from another on this machine: as a reflink where the file system can, and else byte by byte.
+
+        Raises Damaged if the result does not have the digest. An empty digest is not checked.
+        """
+        self._naming(entry, self._copy, source, digest)
 
     def write(self, files: Sequence[Entry], pieces: Sequence[Piece], blob: bytes) -> int:
         """Returns how many bytes of files the batch held."""
@@ -138,10 +151,29 @@ class Writer:
         draft = self._marker.draft
         os.symlink(entry.link, draft, dir_fd=parent)
         try:
+            self._keep_old(entry, draft)
             os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
         except OSError:
             os.unlink(draft, dir_fd=parent)
             raise
+
+    def _keep_old(self, entry: Entry, draft_name: str) -> None:
+        if self._aside:
+            self._aside.keep_if_lost(entry.path, replacement=self.beside(entry, draft_name))
+
+    def _copy(self, entry: Entry, source: str, digest: str) -> None:
+        draft = self._begin(entry)
+        with open(source, "rb") as original:
+            try:
+                fcntl.ioctl(draft.descriptor, _FICLONE, original.fileno())
+            except OSError:
+                while block := original.read(BATCH_BYTES):
+                    self._append(entry, memoryview(block), is_last=False, digest="")
+            else:
+                with open(self.beside(entry, draft.name), "rb") as clone:
+                    while block := clone.read(BATCH_BYTES):
+                        draft.hash.update(block)
+        self._append(entry, memoryview(b""), is_last=True, digest=digest)
 
     def _begin(self, entry: Entry) -> Draft:
         parent, _ = self._parent(entry)
@@ -180,6 +212,7 @@ class Writer:
             _if_possible(os.fchmod, draft.descriptor, entry.mode & 0o777)
             _if_possible(os.utime, draft.descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
             os.close(os.dup(draft.descriptor))  # NFS reports a full disk only at a close
+            self._keep_old(entry, draft.name)
             os.rename(draft.name, name, src_dir_fd=parent, dst_dir_fd=parent)
             self._discard(keep=True)
 

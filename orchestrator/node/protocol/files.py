@@ -47,6 +47,30 @@ class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
 
 
 @frozen
+class ToCopy:
+    files: List[Tuple[str, Entry]]  # each with where it is
+    held_back: List[str]  # the paths of private files
+
+
+@frozen
+class ListToCopy(Question[Optional[ToCopy]]):
+    """What `orch copy` is to send of `path`, which starts at the home; None if there is no such path."""
+
+    op = "files.copy.listing"
+    path: str
+    contents: bool  # leaves out a folder's own name
+
+
+@frozen
+class FindDangling(Question[List[str]]):
+    """Asks which of these links point to nothing."""
+
+    op = "files.links.dangling"
+    folder: Folder
+    links: List[str]
+
+
+@frozen
 class SendFiles(Request[None, List[Piece]]):
     op = "files.fetch.send"
     places: List[str]
@@ -75,7 +99,6 @@ class Differences:
     send: List[int] = field(default_factory=list)
     adjust: List[int] = field(default_factory=list)  # only the mode differs
     kept: List[int] = field(default_factory=list)  # links, where the node has a folder
-    doubt: List[Tuple[int, str]] = field(default_factory=list)  # only the time is known to differ: the node's digest
 
 
 @frozen
@@ -83,7 +106,6 @@ class CompareFiles(Question[Differences]):
     op = "files.sync.compare"
     folder: Folder
     entries: List[Entry]
-    by_content: bool
 
 
 @frozen

@@ -21,6 +21,7 @@ class Snapshot:
     items: List[Item]  # parents first
     origins: List[str]  # what each path of `sync` arrives as; empty for one that means what is inside
     format: int = 1
+    is_screened: bool = False  # private files were held back; earlier releases took them in
 
 
 @frozen
@@ -49,6 +50,8 @@ class Needs:
     kept: List[int] = field(default_factory=list)  # links, where the node has a folder
     changes: List[str] = field(default_factory=list)  # paths that would be replaced or moved
     users: List[str] = field(default_factory=list)  # the live runs that this would disturb
+    login_files: List[str] = field(default_factory=list)  # paths that are the login's own, and are not written
+    left_changed: List[str] = field(default_factory=list)  # paths that were changed since this run got them
 
 
 @frozen
@@ -59,6 +62,7 @@ class SurveyWorkdir(Question[Needs]):
     snapshot: Snapshot
     own: bool  # the folder is this run's alone
     untouched: List[int]  # origins that are this very folder, on a disk that the controller shares
+    attempt: int  # that is about to start; 0 for a sync without a run
 
 
 @frozen
@@ -67,7 +71,7 @@ class Arranged:
     dropped: List[str] = field(default_factory=list)  # moved aside, as the project no longer has them
     edited: List[str] = field(default_factory=list)  # the node's own version was put aside
     aside: str = ""
-    damaged: bool = False  # the cache lacks something after all, so nothing was done
+    damaged: bool = False  # the node lacks something after all, and must be surveyed again
 
 
 @frozen
@@ -89,6 +93,14 @@ class LeaveWorkdir(Question[None]):
     """Takes back the mark, and the folders that were made for it if they are still empty."""
 
     op = "files.workdir.leave"
+
+
+@frozen
+class RemoveUnused(Question[None]):
+    """Removes what orch put in a workdir that no job has used, and then the folder if it is empty."""
+
+    op = "files.unused.remove"
+    workdir: str
 
 
 @frozen

@@ -44,6 +44,7 @@ class OpenTransfer(Request[None, int]):
     offered: Dict[str, str]  # the path and the place of each file that a peer may read, besides those that arrive
     address: str = ""
     credentials: Optional[Credentials] = None  # without them, and where it cannot listen, the port is 0
+    aside: str = ""  # where, below `folder`, to keep the files that are replaced
 
 
 @frozen

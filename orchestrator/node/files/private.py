@@ -1,0 +1,57 @@
+"""Knows the files that travel only when the user names them: `.env` files, saved passwords and private keys."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from ..secrets import looks_secret
+
+_LONGEST = 1 << 16  # bytes; a longer file is judged by its name alone
+_EXAMPLE_WORDS = {"example", "examples", "sample", "template", "tmpl", "tpl", "dist", "default", "defaults", "schema"}
+_PASSWORD_FILES = ("/.netrc", "/.git-credentials", "/.pypirc", "/.aws/credentials", "/huggingface/token")
+_ASSIGNMENT = re.compile(rb"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?[^\s"'$]{6}""")
+# PEM, OpenSSH and PGP, with the headers that an encrypted key has; and PuTTY.
+_KEY = re.compile(
+    rb"(?:-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----\s+(?:[\w-]+: [^\n]*\n\s*){0,5}|Private-Lines: \d+\s+)"
+    rb"([A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s]*)"
+)
+
+
+def is_private(place: str) -> bool:
+    """True if the file is private, under its own name or under that of the file that it links to."""
+    content = read_if_small(place)
+    if os.path.islink(place) and looks_private(os.path.realpath(place), content):
+        return True
+    return looks_private(place, content)
+
+
+def looks_private(path: str, content: bytes) -> bool:
+    name = os.path.basename(path).lower()
+    if f"/{path}".endswith(_PASSWORD_FILES) or keys_in(content):
+        return True
+    if _EXAMPLE_WORDS.intersection(re.split(r"[._-]", name)):
+        return False
+    if name == ".env" or name.startswith((".env.", ".env-", ".env_", ".env~")):
+        return True
+    if name.endswith((".env", ".envrc")):  # `nccl.env` may hold mere settings, which the job needs
+        return any(looks_secret(variable.decode()) for variable in _ASSIGNMENT.findall(content))
+    return False
+
+
+def keys_in(content: bytes) -> set[bytes]:
+    """Finds the private keys in a text, also in a JSON string. Each is given as its base64, without white space."""
+    if b"PRIVATE KEY" not in content and b"Private-Lines" not in content:
+        return set()
+    text = content.replace(b"\\r", b"").replace(b"\\n", b"\n")
+    return {b"".join(key.split()) for key in _KEY.findall(text)}
+
+
+def read_if_small(place: str) -> bytes:
+    """Returns a file's content, or nothing where the file is large or cannot be read."""
+    with suppress(OSError):
+        if os.path.isfile(place) and os.path.getsize(place) <= _LONGEST:
+            with open(place, "rb") as file:
+                return file.read(_LONGEST)
+    return b""
