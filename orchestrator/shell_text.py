@@ -40,6 +40,18 @@ def without_continuations(text: str) -> str:
     return _QUOTED_OR_COMMENT.sub(lambda found: "" if found[0] == "\\\n" else found[0], text)
 
 
+def without_stray_backslashes(text: str) -> str:
+    """Mends what pasting does to a backslash between words: spaces after it, or the next line pulled up to it."""
+
+    def mend(found: re.Match[str]) -> str:
+        if found["before_break"]:
+            return "\\\n"
+        return "" if found["before_flag"] else found[0]
+
+    stray = r"(?<=\s)(?:(?P<before_break>\\[ \t]+\n)|(?P<before_flag>\\[ \t]+(?=--\w)))"
+    return text if "<<" in text else re.sub(f"{stray}|{_QUOTED_OR_COMMENT.pattern}", mend, text, flags=re.S)
+
+
 def quote_is_open(text: str) -> bool:
     """True if the text ends inside a quotation."""
     return bool(re.search("['\"]", _QUOTED_OR_COMMENT.sub("", text)))

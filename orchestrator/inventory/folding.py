@@ -10,10 +10,16 @@ import os
 import re
 
 from orchestrator.inventory.yamlfile import Item, WrittenLine
-from orchestrator.shell_text import comment_is_open, is_inside_brackets, quote_is_open, simple_commands
+from orchestrator.shell_text import (
+    comment_is_open,
+    is_inside_brackets,
+    quote_is_open,
+    simple_commands,
+    without_stray_backslashes,
+)
 
 _WRAP_COLUMN = 80  # where PyYAML and formatters break a long value
-_LONGEST_JUDGED = 65_536  # nobody pastes more, and each break costs a reading of the text before it
+_MOST_LINES = 500  # each break costs a reading of the text before it
 _SHELL_WORDS = re.compile(
     r"export|source|\.|cd|set|unset|ulimit|umask|eval|exec|trap|echo|printf|if|then|else|elif|fi|for|while|do|done"
 )
@@ -26,22 +32,45 @@ _RUNS_ANOTHER_PROGRAM = re.compile(
     r"env|exec|nohup|time|timeout|sudo|nice|stdbuf|numactl|taskset|xargs|mpirun|mpiexec|srun|horovodrun|nsys|ncu|"
     r"rocprof\w*|gdb|strace|docker|podman|apptainer|singularity"
 )
+_TAKE_FEW_ARGUMENTS = ("cd", "source", ".", "set", "export", "ulimit")
+_NEEDS_AN_ARGUMENT = re.compile(
+    r"(python|pip)[\d.]*|bash|sh|source|cd|torchrun|deepspeed|accelerate|swift|megatron|llamafactory-cli|ray|uv|"
+    r"conda|install|launch"
+)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 _ENDS_UNFINISHED = re.compile(r"(?:[&|;({<>]|%\}|(?:^|;)\s*(?:then|do|else))$", re.MULTILINE)
 _STARTS_AS_CONTINUATION = re.compile(r"[-&|;<>)]|\d>|\{[{%]")
 _BARE_WORD = re.compile(r"[A-Za-z_][\w-]*|\[\[?|\(.*")
-_SCRIPT_PATH = re.compile(r"(?:\.{1,2}/|~/|/|\$\{?\w+\}?/)(?:\S*/)?[^./]+|\S+\.sh|\./\S+\.py")
+_SCRIPT_PATH = re.compile(r"(?:\.{1,2}/|~/|/|\$\{?\w+\}?/)(?:\S*/)?[^./]+|\./\S+\.py")
 
 
 def shell_text(item: Item, key: str, *, only_arguments: bool = False) -> str:
     """Returns the text as the shell should get it. With `only_arguments`, no line can start a command."""
+    return without_stray_backslashes(_unfolded(item, key, only_arguments))
+
+
+def refuse_stranded_flags(item: Item, text: str) -> None:
+    """Refuses a flag that starts a line after one with no backslash. The job would run without it, and then fail."""
+    if re.search(r"<<|=\(|\bcase\s", text):  # such lines are data in these
+        return
+    for words in simple_commands(text)[1:]:
+        flag = re.fullmatch(r"(--\w[\w.-]*)(=.*)?", words[0])
+        start = flag and re.search(rf"^[ \t]*{re.escape(flag[1])}\b", text, re.MULTILINE)
+        if flag and start:
+            if item.line and not item.folded:
+                item = item._replace(line=item.line + 1 + text.count("\n", 0, start.start()))
+            fix = "End the line above with \\, and leave no comment or empty line between them."
+            raise item.mistake(f"the shell would take {flag[1]} for a command of its own", fix)
+
+
+def _unfolded(item: Item, key: str, only_arguments: bool) -> str:
     text = item.text(key)
-    if len(text) > _LONGEST_JUDGED:
-        return text
     only_arguments = only_arguments or text.startswith("-")
     lines = item.written_lines()
     if not lines:
         return text
+    if len(lines) > _MOST_LINES:
+        raise item.mistake(f"{key} has more than {_MOST_LINES} lines", f"Write `{key}: |`, or put them in a script.")
 
     position = text.find(lines[0].text) + len(lines[0].text)
     joined = text[:position]
@@ -53,7 +82,7 @@ def shell_text(item: Item, key: str, *, only_arguments: bool = False) -> str:
         position = start + len(line.text)
         if gap == " " and _ends_with_backslash(joined):
             joined = joined[:-1].rstrip(" ")
-        elif gap == " " and not only_arguments and _starts_a_command(joined, above, line):
+        elif gap == " " and not (only_arguments or above.is_continued) and _starts_a_command(joined, above, line):
             what = f"YAML would join this line of {key} to the one above, as if they were one command"
             fix = (
                 f"Write `{key}: |`, with the lines indented below it. If it is one command, end the line above with \\."
@@ -81,20 +110,22 @@ def _starts_a_command(before: str, above: WrittenLine, line: WrittenLine) -> boo
     """True if `line` may be meant as a command of its own, after the text `before` it."""
     if line.text.startswith("#"):
         return False
-    if comment_is_open(before):
-        return True
-    if quote_is_open(before) or is_inside_brackets(before):
+    word = line.text.split()[0]
+    wrapped_by_library = _was_wrapped_by_a_library(above)
+    if "#" in before and comment_is_open(before):
+        looks_like_code = _SHELL_WORDS.fullmatch(word) or _PROGRAMS.fullmatch(word) or re.search("[=/]|^-", word)
+        return bool(looks_like_code) or not wrapped_by_library
+    if _STARTS_AS_CONTINUATION.match(line.text) or _ENDS_UNFINISHED.search(before.rpartition("\n")[2]):
         return False
-    if _ENDS_UNFINISHED.search(before.rpartition("\n")[2]) or _STARTS_AS_CONTINUATION.match(line.text):
+    if quote_is_open(before) or is_inside_brackets(before):
         return False
     commands = simple_commands(before)
     if not commands:
         return False
     command = list(itertools.dropwhile(_ASSIGNMENT.fullmatch, commands[-1]))
-    word = line.text.split()[0]
-    is_full_line = above.width + 1 + len(word) > _WRAP_COLUMN
+    is_full_line = wrapped_by_library or above.width <= _WRAP_COLUMN < above.width + 1 + len(word)
 
-    if _was_wrapped_by_a_library(above) and (not command or word in _ENGLISH_WORDS):
+    if wrapped_by_library and (not command or word in _ENGLISH_WORDS):
         return False
     if word == ".":
         return line.text != "." and command[:1] not in (["pip"], ["cp"])
@@ -104,17 +135,28 @@ def _starts_a_command(before: str, above: WrittenLine, line: WrittenLine) -> boo
         return False
     if _PROGRAMS.fullmatch(os.path.basename(word)):
         return not (is_full_line and _takes_any_word(command))
+    if wrapped_by_library:
+        return command[0] in ("export", "cd") and bool(command[1:]) and not _ASSIGNMENT.fullmatch(word)
     if _ASSIGNMENT.fullmatch(word):
         if command[0] == "export":
-            return not all(_ASSIGNMENT.fullmatch(each) for each in simple_commands(line.text)[0]) and not is_full_line
-        return word.partition("=")[0].isupper() and not is_full_line
+            return not all(_ASSIGNMENT.fullmatch(each) for each in simple_commands(line.text)[0])
+        return word.partition("=")[0].isupper() and not command[-1].startswith("-")
+    return _is_unknown_program(command, line.text.split(), is_full_line)
+
+
+def _is_unknown_program(command: list[str], words: list[str], is_full_line: bool) -> bool:
+    """True if a line's `words` may be a program of the user's, and not more arguments of the `command` above."""
+    if command[0] in _TAKE_FEW_ARGUMENTS and command[1:]:
+        return True
+    if _NEEDS_AN_ARGUMENT.fullmatch(os.path.basename(command[-1])):
+        return False
+    if words[0].endswith(".sh"):
+        return not (command[0] in ("bash", "sh") and command[-1].startswith("-"))
     if is_full_line:
         return False
-    if command[0] in ("cd", "source", ".", "set", "export", "ulimit", "conda") and command[1:]:
-        return True
-    if command[-1].startswith("-") and "=" not in command[-1]:  # the line holds that flag's value
-        return False
-    return bool(command[1:] and (_BARE_WORD.fullmatch(word) or _SCRIPT_PATH.fullmatch(word)))
+    if command[-1].startswith("-") and "=" not in command[-1]:  # the line may hold that flag's value
+        return bool(_BARE_WORD.fullmatch(words[0]) and words[1:] and _BARE_WORD.fullmatch(words[1]))
+    return bool(_BARE_WORD.fullmatch(words[0]) or _SCRIPT_PATH.fullmatch(words[0]))
 
 
 def _was_wrapped_by_a_library(line: WrittenLine) -> bool:

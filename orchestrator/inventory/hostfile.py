@@ -83,6 +83,8 @@ def _entries(where: Item, *, alone: bool) -> list[Entry]:
     given = _options([word for word in words if "=" in word], where)
     if len(names) == 2 and _is_address(names[0]) and not _is_address(names[1]):  # as in /etc/hosts
         given["host"] = (names.pop(0),)
+    elif len(names) == 2 and _is_address(names[1]) and not _is_address(names[0]) and not alone:
+        given["host"] = (names.pop(),)
     if not names or (names[1:] and (not alone or any(map(str.isdecimal, names)))):
         raise where.mistake("expected one host on this line", "Write `gpu01 slots=8`, and start a comment with #.")
     return [entry._replace(settings={**entry.settings, **given}) for entry in _listed(",".join(names), where)]

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError
-from orchestrator.inventory import keys, kinds, yamlfile
+from orchestrator.inventory import folding, keys, kinds, yamlfile
 from orchestrator.inventory.keys import Settings
 from orchestrator.inventory.mistakes import Mistakes, lookalike, quoted
 from orchestrator.inventory.model import CheckpointPattern, Container, Job, Notify
@@ -166,6 +166,8 @@ def _build(job: Settings, places: dict[str, Item], folder: str) -> Job:
         command = kinds.shell_words(places["command"], "command")
     elif command and "command" in places and places["command"].tag == _TYPED_WORDS and len(command) == 1:
         command = command[0]
+    elif isinstance(command, str) and "command" in places and "template" not in job:
+        folding.refuse_stranded_flags(places["command"], command)
     container = job.get("container")
     if container and not (container.get("image") or container.get("name")):
         raise places["container"].mistake("container has no image", "Give it an image, or a running container's name.")

@@ -212,6 +212,9 @@ def _environment(item: Item, key: str) -> dict[str, str]:
                     fix = lookalike(name) or ("Write `NAME: value`." if shown != name else _IDENTIFIER_FIX)
                     raise value.mistake(f"{quoted(shown)} cannot be the name of a variable", fix)
                 env[name] = value.text(f"{key}.{name}")
+                if name.endswith("PATH") and re.search(rf"\$\{{?{name}\b", env[name]):
+                    fix = f"To extend it, write `export {name}=…:${name}` in `setup`."
+                    raise value.mistake(f"{key}.{name} would hold the text ${name}, since values are literal", fix)
     return env
 
 

@@ -26,6 +26,8 @@ def reader_for(root: Item) -> Callable[[Item], Draft] | None:
         return None
     if "type" in root.value and root.value["type"].value == "fleet":
         return _read_dstack
+    if {"type", "ssh_config"} <= root.value.keys():
+        return _read_dstack
     if "node_dict" in root.value:
         return _read_cvs
     if any(_is_skypilot_pool(pool) for name, pool in root.value.items() if name not in native.SECTIONS):
@@ -45,7 +47,7 @@ def _is_skypilot_pool(pool: Item) -> bool:
 
 
 def _read_skypilot(root: Item) -> Draft:
-    """Each pool becomes a group."""
+    """Reads the hosts of all pools, and makes a group of each pool."""
     entries: list[Entry] = []
     notes: list[str] = []
     for name, item in root.mapping("SkyPilot's node pools").items():

@@ -7,6 +7,7 @@ hold. Without one, the columns are told by their contents, and a table that coul
 import csv
 import io
 import ipaddress
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,9 +70,13 @@ def find_table(text: str, path: str) -> Table | None:
         return None
     readings = [_rows(text, path, delimiter) for delimiter in _DELIMITERS]
     rows = max(readings, key=lambda rows: sum(len(row.cells) > 1 for row in rows))
-    for index, row in enumerate(rows[:-1][:_MOST_TITLE_ROWS]):
-        if _is_heading(row, rows[index + 1], named_as_table):
-            return Table(heading=row, rows=rows[index + 1 :])
+    top = rows[:_MOST_TITLE_ROWS]
+    headings = [
+        row for row, below in zip(top, [*rows[1:], None], strict=False) if _is_heading(row, below, named_as_table)
+    ]
+    if headings:
+        heading = max(headings, key=_known_headings)  # a title such as "Hosts, March" has fewer
+        return Table(heading=heading, rows=rows[rows.index(heading) + 1 :])
     if _is_plain_list(text, rows, named_as_table):
         return None
     if not all(row.cells[0] == "" for row in rows):
@@ -101,17 +106,32 @@ def _heading_word(cell: str) -> str:
     return re.sub(r"\(.*\)|[\W_]", "", cell).lower()
 
 
-def _is_heading(row: Row, below: Row, named_as_table: bool) -> bool:
-    if any("=" in cell or _is_address(cell) for cell in row.cells):
+def _known_headings(row: Row) -> int:
+    known = set(itertools.chain(_NAME_HEADINGS, _HOST_HEADINGS, _ADDRESS_HEADINGS, *_KEY_HEADINGS.values()))
+    return sum(_heading_word(cell) in known for cell in row.cells)
+
+
+def _family(name: str) -> str:
+    """Returns what gpu01 and gpu02 have in common."""
+    return re.sub(r"\d+", "0", name)
+
+
+def _is_heading(row: Row, below: Row | None, named_as_table: bool) -> bool:
+    if any("=" in cell or cell.isdecimal() or _is_address(cell) for cell in row.cells):
         return False
     words = [_heading_word(cell) for cell in row.filled if not cell.startswith("#")]
     if not set(words) & {*_NAME_HEADINGS, *_HOST_HEADINGS, *_ADDRESS_HEADINGS}:
         return False
+    if below is None:
+        return named_as_table or _known_headings(row) > 1
+    first = row.filled[0]
+    if re.fullmatch(r"[\w.-]*\d[\w.-]*", first) and _heading_word(first) not in _ADDRESS_HEADINGS:  # "gpu1,server"
+        return False
     if len(words) > 1:
         return True
-    if len(below.filled) > len(row.filled) or (row.filled[0].endswith(":") and not named_as_table):  # a title
+    if len(below.filled) > len(row.filled) or (first.endswith(":") and not named_as_table):  # a title
         return False
-    return named_as_table or row.filled[0] not in _ALSO_HOST_NAMES
+    return named_as_table or first not in _ALSO_HOST_NAMES
 
 
 def _is_plain_list(text: str, rows: Sequence[Row], named_as_table: bool) -> bool:
@@ -203,10 +223,10 @@ def _columns_by_heading(heading: Row, rows: Sequence[Row], notes: list[str]) -> 
 def _without_titles(rows: list[Row], notes: list[str]) -> list[Row]:
     """Drops titles and unknown headings: the rows above the first address that have no name like that row's."""
     first = next((index for index, row in enumerate(rows) if any(map(_is_address, row.cells))), 0)
-    families = {re.sub(r"\d+", "", cell) for row in rows[first : first + 1] for cell in row.filled}
+    families = {_family(cell) for row in rows[first : first + 1] for cell in row.filled}
     kept = []
     for row in rows[:first]:
-        if re.sub(r"\d+", "", row.filled[0]) in families:
+        if _family(row.filled[0]) in families:
             kept.append(row)
         elif kinds.is_name(row.filled[0]):
             notes.append(f"{row.where.place}: this row has no address, and is taken for a title")
@@ -217,7 +237,9 @@ def _columns_by_content(rows: Sequence[Row], notes: list[str]) -> dict[str, int]
     """Finds the column of names and the column of addresses in a table without headings."""
     if not rows:
         return {}
-    names, addresses, others = [], [], []
+    names = []
+    addresses = []
+    others = []
     for column in range(max(len(row.cells) for row in rows)):
         cells = [row.cell(column) for row in rows if row.cell(column)]
         if not cells:
@@ -243,7 +265,8 @@ def _columns_by_content(rows: Sequence[Row], notes: list[str]) -> dict[str, int]
 
 def _entry(row: Row, columns: dict[str, int]) -> Entry:
     cells = {key: row.cell(column) for key, column in columns.items() if row.cell(column)}
-    name, address = cells.pop("name", ""), cells.pop("host", "")
+    name = cells.pop("name", "")
+    address = cells.pop("host", "")
     if _is_address(address):
         address = address.partition("/")[0]
     if name and address:  # the name is only a label then, such as "GPU 1"
@@ -259,5 +282,7 @@ def _entry(row: Row, columns: dict[str, int]) -> Entry:
     for key, cell in cells.items():
         if key == "groups":
             cell = ",".join("-".join(group.split()) for group in re.split("[,;]", cell))
+        elif key in ("port", "nproc_per_node"):
+            cell = re.sub(r"[.,]0{1,2}$", "", cell)  # a column with gaps is often saved as 22.0
         settings[key] = keys.NODE[key].kind.read(row.where._replace(value=cell), key)
     return Entry(names, settings, row.where)

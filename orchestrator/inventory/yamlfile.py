@@ -36,6 +36,7 @@ class WrittenLine(NamedTuple):
     number: int
     text: str  # without indentation, quotes and escapes
     width: int  # of the whole line in the file
+    is_continued: bool  # the line ends with a backslash, which inside double quotes is YAML's own
 
 
 class _Span(NamedTuple):
@@ -104,7 +105,12 @@ class Item(NamedTuple):
             parts[first] = parts[first].lstrip().removeprefix(style)
             parts = [_unescaped(part, style) for part in parts]
         return [
-            WrittenLine(number=start.line + 1 + index, text=part.strip(" \t"), width=len(whole_lines[index]))
+            WrittenLine(
+                number=start.line + 1 + index,
+                text=part.strip(" \t"),
+                width=len(whole_lines[index]),
+                is_continued=whole_lines[index].endswith("\\") and style == '"',
+            )
             for index, part in enumerate(parts)
             if part.strip()
         ]

@@ -61,3 +61,13 @@ def test_gpus_on_nodes_that_have_none(make_cluster):
     cluster = make_cluster(1)
     cluster.inventory(job={"command": "true"})
     assert "no node has a GPU" in cluster.orch("up", "--set", "gpus=2").expect(3).stderr
+
+
+def test_an_ansible_variable_in_capitals_is_pointed_out(read):
+    [note] = read("[gpu]\na ANSIBLE_USER=ada\n", "hosts.ini").notes
+    assert note == "hosts.ini:2: ANSIBLE_USER has no effect; write it as ansible_user"
+
+
+def test_a_search_path_cannot_extend_itself_in_env(refusal):
+    message = refusal("nodes: [a]\njob:\n  env:\n    LD_LIBRARY_PATH: /opt/lib:${LD_LIBRARY_PATH}\n")
+    assert message.startswith("inventory.yml:4: ") and "`setup`" in message

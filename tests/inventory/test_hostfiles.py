@@ -28,7 +28,7 @@ def test_a_hostfile_is_known_by_its_content(read, text, nodes, name):
 
 
 def test_lines_of_etc_hosts_give_names_their_addresses(read):
-    nodes = read("10.0.0.1 a\n10.0.0.2 b", "hosts").nodes
+    nodes = read("10.0.0.1 a\nb 10.0.0.2", "hosts").nodes
     assert [(node.name, node.host) for node in nodes] == [("a", "10.0.0.1"), ("b", "10.0.0.2")]
 
 

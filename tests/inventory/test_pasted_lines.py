@@ -27,6 +27,8 @@ TRAIN = ["python3", "train.py", "--lr", "3e-4"]
         ">\n    python3 train.py\n      --lr 3e-4",
         "&shared python3 train.py \\\n    --lr 3e-4  # é",
         "|\n    python3 train.py \\\n      --lr 3e-4",
+        "|\n    python3 train.py \\  \n      --lr 3e-4",
+        "python3 train.py \\   --lr 3e-4",
         "python3 train.py\n    --lr 3e-4",
         ">-\n    python3\n    train.py\n    --lr\n    3e-4",
     ],
@@ -66,6 +68,10 @@ def test_a_command_that_was_folded_on_purpose_is_joined(read, lines, style):
         ["export A=1", "torchrun train.py"],
         ["export A=1", "B=2 torchrun train.py"],
         ["module load rocm", "LR=1"],
+        ["hostname", "date"],
+        ["./prepare.sh", "./train.sh"],
+        ["python train.py --bf16", "notify me"],
+        ["export PATH=" + "/a/long/path:" * 9, "mytool train"],
         ["mytool prepare", "mytool train"],
         ["time python prepare.py", "python train.py"],
         ["pip install " + "package " * 12 + "last", "python train.py"],
@@ -123,3 +129,16 @@ def test_a_template_follows_the_same_rules(write):
     write("command:\n  cd x\n  python3 train.py\n", "other.yml")
     with pytest.raises(InputError, match="other.yml:3: YAML would join"):
         catalog.load("other.yml", ".", {})
+
+
+@pytest.mark.parametrize("above", ["--seed 1", "# --seed 1 \\"])
+def test_a_flag_that_lost_its_backslash_is_refused(refusal, above):
+    message = refusal(f"{HEAD}  command: |\n    python3 train.py \\\n    {above}\n    --lr 3e-4\n")
+    assert message.startswith("inventory.yml:6: the shell would take --lr for a command")
+
+
+@pytest.mark.parametrize(
+    "text", ["A=(\n  --lr 1\n)\nrun\n", "cat <<END\n--lr \\ \nEND\n", "echo 'a\n--b \\ --c' my\\ file\n"]
+)
+def test_flags_and_backslashes_that_are_data_stay(read, text):
+    assert read(f"{HEAD}  command: |\n{textwrap.indent(text, '    ')}").job.command == text

@@ -17,6 +17,7 @@ def addresses(cluster):
         "name,host\nn1,192.0.2.1\nn2,192.0.2.2\n",
         '"host","ip"\n"n1","192.0.2.1"\n"n2","192.0.2.2"\n',
         "Our cluster: March,,\n,,\n#,Node,IP\n1,n1,192.0.2.1\n,,\n2,n2,192.0.2.2\nTotal,2,\n",
+        "Hosts,as of March\nhost,ip\nn1,192.0.2.1\nn2,192.0.2.2\n",
         "Hosts\nhost,ip\nn1,192.0.2.1\nn2,192.0.2.2\n",
         'host,ip,GPUs,notes\nn1,192.0.2.1,8,"fan: loud, old\nask Ada"\nn2,192.0.2.2/24,8,a=b\n',
         ",host,ip\n,n1,192.0.2.1\n,n2,192.0.2.2\n",
@@ -47,7 +48,7 @@ def test_a_plain_list_stays_one(read, text):
 
 
 def test_known_columns_become_node_keys_and_a_password_is_left_out(read):
-    cluster = read("Name,IP,User,SSH port,Slots,Group,Password\nGPU 1,192.0.2.1,ada,2200,4,Rack A,hunter2\n", "h.csv")
+    cluster = read("Name,IP,User,SSH port,Slots,Group,Password\nGPU 1,192.0.2.1,ada,2200.0,4,Rack A,hunter2\n", "h.csv")
     [node] = cluster.nodes
     assert (node.name, node.user, node.port, node.nproc_per_node, node.groups) == ("GPU-1", "ada", 2200, 4, ("Rack-A",))
     assert "Password" in cluster.notes[0] and "hunter2" not in repr(cluster)
@@ -64,6 +65,8 @@ def test_an_unused_column_of_addresses_is_named(read):
     [
         ("n1,ada\nn2,bob\n", "hosts.csv:1: cannot tell which column"),
         ("192.0.2.1,198.51.100.1\n192.0.2.2,198.51.100.2\n", "hosts.csv:1: cannot tell which column"),
+        ("n1,server\nn2,worker\n", "hosts.csv:1: cannot tell which column"),
+        ("name,ip\n", "hosts.csv:1: there are no nodes"),
         ("host,port\nn1,22\nn2,many\n", "hosts.csv:3: port must be"),
         ("host,ip\nn1,192.0.2.1\nn1,192.0.2.2\n", "hosts.csv:3: duplicate node"),
         ("host,ip\nn1,192.0.2.1\nAsk Ada first,\n", 'hosts.csv:3: "Ask Ada first" is not one host'),

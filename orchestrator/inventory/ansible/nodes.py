@@ -95,6 +95,8 @@ def _node_keys(variables: Variables, rendered: Callable[[str], Item], notes: lis
             if variable.encrypted:
                 raise variable.item.mistake(f"{name} is encrypted", "Pass a secret with the job's `secrets`.")
             items[OWN_VARIABLES[name]] = name, variable.item
+        elif not name.islower() and name.lower() in (*CONNECTION_VARIABLES, *OWN_VARIABLES):
+            notes.append(f"{variable.item.place}: {name} has no effect; write it as {name.lower()}")
         elif name.startswith("orch_") and (meant := _misspelt(name)):
             raise variable.item.mistake(f"unknown variable {quoted(name)}", f'Did you mean "{meant}"?')
     settings = {key: keys.NODE[key].kind.read(item, name) for key, (name, item) in items.items()}
