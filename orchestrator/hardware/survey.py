@@ -31,6 +31,7 @@ _FACTS_LIMIT = 180.0
 class Survey:
     facts: dict[str, Facts]
     plan: Plan
+    is_port_fixed: bool = False  # the user has chosen the master port
 
 
 def try_gather(fleet: Fleet, job: Job, reporter: Reporter = QUIET, *, thorough: bool = False) -> Outcomes[Facts]:
@@ -74,7 +75,7 @@ def survey(
             if prober and planner.contest.proofs:
                 with reporter.phase("Proving the network"):
                     trials = prober.prove(planner.contest.proofs)
-            return Survey(facts, planner.plan(port, trials))
+            return Survey(facts, planner.plan(port, trials), is_port_fixed=planner.wanted_port is not None)
         except Unconnected as refusal:
             raise nat.explain(refusal, fleet, facts) from None
 

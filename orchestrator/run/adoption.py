@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator import owners
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchError
 from orchestrator.inventory.model import Cluster, Job
 from orchestrator.node.convert import from_json
+from orchestrator.node.protocol.orders import Holdings, Standing
 from orchestrator.node.protocol.runs import (
     UNSTARTED,
     Cause,
-    Holdings,
     KnownAttempt,
     Manifest,
     NodeState,
@@ -22,7 +22,7 @@ from orchestrator.node.protocol.runs import (
 )
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.fleet import Outcomes
-from orchestrator.run import states
+from orchestrator.run import standing, states
 from orchestrator.run.records import Attempt, QueueRecord, Run
 
 _SAFE_NAME = re.compile(r"\w[^/\0]{0,200}")
@@ -54,12 +54,12 @@ def take_up(
         )
         if cluster and lacking:
             _create(run, cluster, owner, {name: known.manifest for name, known in told.items() if known.manifest})
+        if manifests:
+            _complete_plan(Attempt(run, number), manifests)
         if number not in recorded and manifests:
-            with suppress(ValueError):
-                plans = sorted((from_json(NodePlan, each.plan) for each in manifests), key=lambda plan: plan.rank)
-                Attempt(run, number).write("plan", Plan(tuple(plans)))
             run.add_attempt(number, manifests[0].nodes, {}, manifests[0].attempt_created)
-        elif number not in recorded:  # its files are gone, so any node that does not answer may be in it
+        elif number not in recorded and not _is_being_made(told):
+            # Its files are gone, so any node that does not answer may be in it.
             run.add_attempt(number, [*told, *answers.errors], {}, time.time())
     tickets = [ticket for held in answers.results.values() for ticket in held.tickets if ticket.run == run.id]
     if cluster and tickets and not run.created:
@@ -67,8 +67,28 @@ def take_up(
         _create(run, replace(cluster, job=named_job), owners.tidied(tickets[0].owner), {})
     if run.created and run.from_nodes and not run.attempts() and (tickets or answers.results):
         run.note_queue(QueueRecord("its turn" if tickets else "", seen=time.time()))
+    if run.created and answers.results:  # first, so that no reader takes a failure for the run's end
+        told_by_nodes = [held.standings.get(run.id, Standing()) for held in answers.results.values()]
+        may_go_on_unheard = len(answers.errors) >= len(run.members)
+        run.save_standing(standing.merged(run.standing(), told_by_nodes, may_go_on_unheard))
     for attempt in run.attempts():
         _save_reports(attempt, found.get(attempt.number, {}), answers, stopped)
+
+
+def _is_being_made(told: dict[str, KnownAttempt]) -> bool:
+    """True for an attempt whose supervisors are only just writing its manifests."""
+    return all(known.report.state is NodeState.ARMING and not known.report.shell for known in told.values())
+
+
+def _complete_plan(attempt: Attempt, manifests: list[Manifest]) -> None:
+    """Put together the plan of an attempt that this machine has not launched, as its nodes tell their parts."""
+    with suppress(ValueError, OrchError):
+        known = attempt.plan() or Plan(())
+        if len(known.nodes) < len(manifests[0].nodes):
+            parts = {
+                node.name: node for node in [*known.nodes, *(from_json(NodePlan, each.plan) for each in manifests)]
+            }
+            attempt.write("plan", Plan(tuple(sorted(parts.values(), key=lambda node: node.rank))))
 
 
 def _create(run: Run, cluster: Cluster, owner: str, manifests: dict[str, Manifest]) -> None:
@@ -91,12 +111,19 @@ def _save_reports(
             news[name] = told[name].report
         elif name in answers.errors:
             news[name] = states.unreachable(last, answers.errors[name].message)
+        elif name in answers.results and _will_arm(answers.results[name], attempt):
+            news[name] = Report(NodeState.ARMING)
         elif name in answers.results and stopped:
             news[name] = Report(NodeState.STOPPED, stopped, absent=True)
         elif name in answers.results and (last.state not in UNSTARTED or not attempt.run.controller()):
             news[name] = Report(NodeState.UNKNOWN, lost=True, absent=True, processes=0)
     if any(states.updated(last, news.get(name, last)) != last for name, last in attempt.states().items()):
         attempt.save_states(news)
+
+
+def _will_arm(held: Holdings, attempt: Attempt) -> bool:
+    told = held.standings.get(attempt.run.id, Standing())
+    return told.is_live and not told.is_frozen and not told.ending and told.first_to_arm <= attempt.number
 
 
 def _is_sound(node: str, known: KnownAttempt) -> bool:

@@ -1,4 +1,7 @@
-"""The controller that stays behind for a job that is queued or has `restarts`, when the one that was typed leaves."""
+"""The controller that stays behind when the one that was typed leaves.
+
+It keeps a queued run's place, and launches it in its turn. For a run with `restarts`, it takes rebooted nodes back.
+"""
 
 from __future__ import annotations
 
@@ -6,79 +9,86 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import dataclass
 
-from orchestrator.errors import OrchError
+from orchestrator.errors import NotReady, OrchError
 from orchestrator.events import Reporter
+from orchestrator.node import webhook
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.frozen import frozen
-from orchestrator.node.protocol.runs import Rules
+from orchestrator.node.protocol.runs import Problem
 from orchestrator.remote import one_core
 from orchestrator.remote.access import Access
 from orchestrator.remote.connector import Connector
-from orchestrator.run import nodes
-from orchestrator.run.attempts import make_attempts, refusal
-from orchestrator.run.control import Control
+from orchestrator.run import launch, nodes, notify
 from orchestrator.run.controller import Controller
-from orchestrator.run.launch import watch_and_judge
+from orchestrator.run.enrolling import Pool
+from orchestrator.run.launch import Launcher
 from orchestrator.run.options import LaunchOptions
-from orchestrator.run.records import Attempt, ControllerRecord, QueueRecord, Run
-from orchestrator.run.states import RunState
+from orchestrator.run.records import ControllerRecord, QueueRecord, Run
 from orchestrator.run.status import timestamp
 
 _TICKETS_WITHIN = 45.0
 
 
-@frozen
+@dataclass(frozen=True)
 class Handover:
-    since: int
-    number: int
-    last_attempt: int
+    attempt: int  # the first of this launch
     generation: int
-    rules: Rules
     options: LaunchOptions
-    waiting: bool  # for the attempt after `number`
+    pool: Pool | None  # None for a run that is still in the queue
     accept_new: bool
     password: str | None
     typed: dict[str, str]
 
 
-def hand_over(
-    controller: Controller, lock: int, options: LaunchOptions, typed: dict[str, str], waiting: bool = False
-) -> None:
-    """The lock passes by descriptor, so the run is never without a controller. Passwords pass through a pipe."""
-    run, machine, access = controller.run, controller.machine, controller.connector.access
-    attempts = controller.since, machine.number, machine.last_attempt, controller.generation, machine.rules
-    handover = Handover(*attempts, options, waiting, access.accept_new, access.password, typed)
+def hand_over(launcher: Launcher, pool: Pool | None, lock: int, typed: dict[str, str]) -> None:
+    """Start the background controller. The lock passes by descriptor, and secrets through a pipe."""
+    run, access = launcher.run, launcher.connector.access
+    handover = Handover(
+        attempt=launcher.attempt,
+        generation=launcher.generation,
+        options=launcher.options,
+        pool=pool,
+        accept_new=access.accept_new,
+        password=access.password,
+        typed=typed,
+    )
     one_core.release()
     try:
-        if run.store.unsaved:
-            raise run.store.error or OSError("its records are damaged")
-        with open(run.path / "controller.log", "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, run.id],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                cwd=run.path,
-                env={**os.environ, "ORCH_HOME": str(run.path.parent.parent)},
-                pass_fds=[lock],
-                start_new_session=True,
-            )
+        process = _start(run, lock)
     except OSError as error:
-        if waiting:
+        if not pool:
             raise OrchError(f"no controller can stay behind to wait ({error})", "Wait in the foreground.") from None
-        controller.reporter.warn(f"no controller can stay behind ({error}), so the job will not be restarted")
+        launcher.reporter.warn(f"no controller can stay behind ({error}), so no rebooted node will be taken back")
         return
     assert process.stdin
     with process.stdin:
         process.stdin.write(dumps(handover))
-    run.introduce(ControllerRecord("background", process.pid, machine.last_attempt))
-    deadline = time.monotonic() + _TICKETS_WITHIN * waiting  # ours keep the run's place until its own are there
-    while time.monotonic() < deadline and process.poll() is None and (run.queue() or QueueRecord()).pid == os.getpid():
+    run.introduce(ControllerRecord("background", process.pid, first_attempt=launcher.attempt))
+    deadline = time.monotonic() + _TICKETS_WITHIN
+    while not pool and time.monotonic() < deadline and process.poll() is None:
+        if (run.queue() or QueueRecord()).pid != os.getpid():
+            break  # until then, our tickets have kept the run's place
         time.sleep(0.05)
+
+
+def _start(run: Run, lock: int) -> subprocess.Popen[bytes]:
+    if run.store.unsaved:
+        raise run.store.error or OSError("its records are damaged")
+    with open(run.path / "controller.log", "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, run.id],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=run.path,
+            env={**os.environ, "ORCH_HOME": str(run.path.parent.parent)},
+            pass_fds=[lock],
+            start_new_session=True,
+        )
 
 
 class _Journal(Reporter):
@@ -94,23 +104,44 @@ def main(run: Run) -> None:
     told, journal = from_json(Handover, json.load(sys.stdin)), _Journal()
     access = Access(told.accept_new, told.password, lambda prompt: told.typed.get(prompt, ""))
     with Connector(access, journal) as connector:
-        machine = Control(told.rules, told.since, told.last_attempt, spares=len(run.spares))
-        controller = Controller(run, machine, told.generation, connector, journal)
+        if told.pool:
+            with closing(Controller(run, connector, journal, told.pool)) as controller:
+                controller.follow(run.latest)
+                controller.stay()
+            return
+        launcher = Launcher(run, told.attempt, told.generation, told.options, connector, journal, threading.Event())
         try:
-            if told.waiting:
-                machine.number, controller.attempt = told.number, Attempt(run, told.number)
-            else:
-                controller.follow(Attempt(run, told.number), told.rules)
-                watch_and_judge(controller, told.options)
-            make_attempts(controller, told.options)
+            launched = launch.launch(launcher)
         except nodes.Superseded:
             run.mark_down(run.latest.number)
+            return
         except OrchError as error:
-            problem = refusal(error)
-            journal.warn(problem.message, problem.fix)
-            run.latest.write("refusal", replace(problem, message=f"It could not start: {problem.message}"))
-            if machine.posts:
-                controller.notifier.post("failure", RunState.FAILED, f"could not start: {problem.message}")
+            _notify(run, _note_refusal(run, error, journal))
+            return
+        with closing(Controller(run, connector, journal, launched.pool)) as controller:
+            try:
+                launch.await_start(controller, launched, journal)
+                controller.stay()
+            except nodes.Superseded:
+                run.mark_down(run.latest.number)
+            except OrchError as error:
+                _note_refusal(run, error, journal)
+
+
+def _note_refusal(run: Run, error: OrchError, journal: Reporter) -> str:
+    """Record why a queued run could not start, and return that in words."""
+    problems = error.problems if isinstance(error, NotReady) else []
+    message = error.message + "".join(f"; {problem.node}: {problem.message}" for problem in problems[:3])
+    fix = error.fix or next((problem.fix for problem in problems), "")
+    journal.warn(message, fix)
+    run.latest.write("refusal", Problem(f"It could not start: {message}", fix))
+    return message
+
+
+def _notify(run: Run, refusal: str) -> None:
+    """Post that a queued run was refused. It never had a coordinator, which posts all else."""
+    if url := notify.url(run.cluster.job):
+        webhook.post(url, webhook.Notification(f"{run.title} could not start: {refusal}", "failure", run.id, "failed"))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import time
 
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.node.frozen import frozen
-from orchestrator.node.protocol.runs import RemoveRun
+from orchestrator.node.protocol.orders import RemoveRun
 from orchestrator.node.protocol.snapshots import CollectCache
 from orchestrator.remote.session import Session
 from orchestrator.run import lookup

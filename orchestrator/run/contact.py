@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
-from orchestrator.node.protocol.runs import ListRuns, News, NodeState, Peek, Report, Watch
+from orchestrator.node.protocol.orders import ListRuns
+from orchestrator.node.protocol.runs import News, NodeState, Peek, Report, Watch
 from orchestrator.remote.access import Access
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Outcomes, in_parallel
 from orchestrator.remote.session import Session
-from orchestrator.run import adoption, states
+from orchestrator.run import adoption, standing, states
 from orchestrator.run.mirror import clock_offset, store_news
 from orchestrator.run.records import Attempt, Run
 from orchestrator.run.states import RunState
@@ -84,10 +85,11 @@ class Contact:
 
         With `output`, nodes that have ended are asked too, unless all their output is here.
         """
+        self._catch_up(run)
         tails: dict[str, str] = {}
         for attempt in run.attempts() if every_attempt else [run.latest]:
             tails = self._update(attempt, attempt.unsettled(logs=output or run.from_nodes), _peek)[0]
-        return self.refresh(run, output=output) if self._finds_sequel(run) else tails
+        return tails
 
     def ask_again(self, run: Run) -> list[NodeError]:
         """For a run that may have started or restarted without this machine. Returns the nodes that did not answer."""
@@ -104,20 +106,25 @@ class Contact:
             return self.ask_again(run)
         return []
 
-    def _finds_sequel(self, run: Run) -> bool:
-        last = run.latest
-        if states.has_sequel(last.states()):
+    def _catch_up(self, run: Run) -> None:
+        """Record the attempts that the nodes have made by themselves, and whether they will make another."""
+        known, latest = run.standing(), run.latest
+        if not run.cluster.job.restarts or not latest.number:
+            return
+        is_behind = known.attempt > latest.number
+        is_over = states.run_state(latest.states()) is RunState.SUCCEEDED or standing.is_final(known)
+        if is_behind or not (is_over or (run.is_down(latest.number) and not known.is_live)):
             self.ask_again(run)
-        return run.latest.number > last.number
 
     def pull_logs(self, run: Run, only: Iterable[str] | None = None) -> list[NodeError]:
         """Mirror all output so far. Returns the nodes whose output may be incomplete."""
+        self._catch_up(run)
         errors: dict[str, NodeError] = {}
         wanted = None if only is None else set(only)
         for attempt in run.attempts():
             names = [name for name in attempt.unsettled(logs=True) if wanted is None or name in wanted]
             errors.update(self._update(attempt, names, _pull)[1])
-        return self.pull_logs(run, wanted) if self._finds_sequel(run) else list(errors.values())
+        return list(errors.values())
 
     def _update(
         self, attempt: Attempt, names: list[str], ask: Callable[[Attempt, Session], News]

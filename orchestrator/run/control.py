@@ -1,57 +1,50 @@
-"""A run's controller, from the first arming to the last restart. Pure: `controller` performs the actions.
+"""What a controller does about a run that it follows. Pure: `controller` performs the actions.
 
-    preparing -> arming -> watching -> sweeping -> done
-        ^                                 |
-        '-- backing off <- fencing <- judging
+The nodes make every attempt by themselves, so a controller decides none. It mirrors, explains, and passes on what one
+node knows and another cannot hear. The controller that launched the run, its **owner**, also introduces the supervisors
+to each other, clears up after one that has died, and takes its node back into the pool.
 
-The gang does not depend on it: without it they restart in place, and it then follows their attempts. It acts on the
-nodes in rounds, each of which tells every node all that it should know, so a lost order needs no memory.
+    Phase     It goes on when                                    To
+    --------  -------------------------------------------------  --------
+    WATCHING  the attempt has ended on every node within reach   SWEEPING
+              the user leaves, and the job has started           LEFT
+    SWEEPING  what dead supervisors have left is gone            BETWEEN
+    BETWEEN   the nodes have agreed on a later attempt           NEXT, and with `follow` to WATCHING
+              no attempt follows                                 DONE
+              the user leaves                                    LEFT
+
+It speaks in rounds, each of which tells every node all that it should know, so a lost order needs no memory.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
 
 from orchestrator.node import ranges
-from orchestrator.node.frozen import frozen
-from orchestrator.node.protocol.runs import (
-    ARMING_A_NODE,
-    DOWN,
-    FINAL,
-    UNSTARTED,
-    Cause,
-    NodeState,
-    Order,
-    Problem,
-    Reason,
-    Report,
-    Rules,
-    Verb,
-)
-from orchestrator.run import fencing, states
+from orchestrator.node.protocol.orders import Directory, Order, Standing, Verb
+from orchestrator.node.protocol.pool import Ending, Result
+from orchestrator.node.protocol.rules import Rules
+from orchestrator.node.protocol.runs import DOWN, FINAL, Cause, Problem, Reason, Report
+from orchestrator.run import standing, states
 from orchestrator.run.states import RunState
 from orchestrator.run.view import AttemptView
 from orchestrator.text import duration
 
-_QUICK_ROUND, _SLOWEST_ROUND, _SLOWEST_ROUND_IF_POSTING = 1.0, 10.0, 3.0
-_AWAY_AFTER = 5.0
-_GO_AGAIN = 1.5  # to a node that has not started by then
-_LEAD_A_NODE = 0.004  # "go" names a moment this much ahead for each node, so that the last has heard it by then
-_OTHER_PROBLEMS_WAIT = 2.0  # so that every node that cannot arm is named in one go
-_RECONNECT_WHILE_ARMING = 15.0
-_RECONNECT_PAUSE = 3.0
+_QUICK_ROUND = 1.0
+_SLOWEST_ROUND = 10.0
+_AWAY_AFTER = 5.0  # a controller that wakes so much later than it meant to was asleep
+_REJOIN_PAUSE = 10.0
+_REJOIN_TRIES = 3
 
 
 class Phase(Enum):
-    PREPARING = auto()  # until Launched or Refused
-    ARMING = auto()
     WATCHING = auto()
     SWEEPING = auto()
-    JUDGING = auto()  # until Judged
-    FENCING = auto()
-    BACKING_OFF = auto()
+    BETWEEN = auto()
+    NEXT = auto()
     DONE = auto()
     LEFT = auto()
 
@@ -60,399 +53,384 @@ class Signal(Enum):
     TIME = auto()  # `due` has come
     OUTPUT = auto()
     STOP = auto()  # the user's; a second one skips the grace
-    CALLED_OFF = auto()  # by a `down` or a `restart` between two attempts
     LEAVE = auto()  # once the job has started, go without stopping it
 
 
-@frozen
-class Launched:
-    number: int
-    reports: states.Reports
-    rules: Rules
-    addresses: tuple[str, ...] = ()  # none for an attempt that has started already
-    epoch: float = 0.0  # the wall time at which `now` was 0
-    announcement: str = ""
-
-
-@frozen
+@dataclass(frozen=True)
 class Reported:
     node: str
-    report: Report
-    asked: float | None = None
+    attempt: int
+    report: Report | None = None
+    standing: Standing | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Missed:
     node: str
     reason: str
-    confirmed: bool
+    confirmed: bool  # a new connection has failed too
 
 
-@frozen
+@dataclass(frozen=True)
 class Swept:
     node: str
 
 
-@frozen
-class Judged:
-    summary: str = ""
-    hopeless: bool = False
-
-
-@frozen
-class Refused:
-    problem: Problem
-    unreachable: bool = False  # all that stands in the way is nodes that cannot be reached
-    offline: bool = False  # and none can
-
-
-@frozen
-class Tell:
+@dataclass(frozen=True)
+class Rejoined:
     node: str
-    orders: tuple[Order, ...]
+    standing: Standing | None  # None where it could not be done
 
 
-@frozen
-class Sweep:
+@dataclass(frozen=True)
+class Tell:
+    """Poll a node, with these orders. The answer may wait for `wait` seconds for something to happen."""
+
+    node: str
+    orders: tuple[Order, ...] = ()
+    wait: float = 0.0
+
+
+@dataclass(frozen=True)
+class SweepNode:
     node: str
     cause: Cause
 
 
-@frozen
+@dataclass(frozen=True)
+class Rejoin:
+    """Start a new supervisor on a node that has lost its own."""
+
+    node: str
+    missed_attempt: int
+
+
+@dataclass(frozen=True)
 class Say:
     message: str
 
 
-@frozen
-class Blocked:
-    """What keeps the next attempt from starting."""
-
-    problem: Problem
+class Announce(Enum):
+    START = auto()  # of the attempt
+    FAILURE = auto()  # of an attempt that another may follow
 
 
-ControlEvent = Signal | Launched | Reported | Missed | Swept | Judged | Refused
-ControlAction = Tell | Sweep | Say | Blocked
-_FOLLOWING = (Phase.ARMING, Phase.WATCHING, Phase.SWEEPING, Phase.JUDGING, Phase.FENCING, Phase.BACKING_OFF)
+@dataclass(frozen=True)
+class Ownership:
+    """What only the controller that launched a run knows."""
+
+    generation: int
+    addresses: Mapping[str, str]  # of the pool, in its order
 
 
-def rules_for(rules: Rules, number: int, last_attempt: int, has_gpus: bool = False) -> Rules:
-    """A lease can end a healthy job, so it is used only where a restart could wait it out."""
-    bounded = rules.silence_limit + rules.grace < inf
-    again = number < last_attempt
-    leased = again and rules.proved and bounded
-    return replace(rules, leased=leased, keeps_gpus=again and has_gpus, restarts=max(0, last_attempt - number))
+ControlEvent = Signal | Reported | Missed | Swept | Rejoined
+ControlAction = Tell | SweepNode | Rejoin | Say | Announce
 
 
 class Control:
-    def __init__(self, rules: Rules, first: int, last_attempt: int, looks_on: bool = False, spares: int = 0) -> None:
-        """One that `looks_on` gives no order."""
-        self.phase, self.due = Phase.PREPARING, inf
-        self.number, self.last_attempt = first - 1, last_attempt
+    def __init__(self, rules: Rules, known: Standing, ownership: Ownership | None) -> None:
+        """Without `ownership` it only looks on, and gives no order."""
+        self.phase = Phase.NEXT
+        self.due = inf
+        self.number = 0
         self.view = AttemptView({}, rules, 0.0)
-        self.problems: dict[str, Problem] = {}  # why nodes could not arm
-        self.called_off = False
-        self.rules, self.looks_on = rules, looks_on
-        self._launch = Launched(0, {}, rules)
+        self.standing = known
+        self.standings: dict[str, Standing] = {}  # the last of each node
+        self.is_leaving = False
+        self.unintroduced: dict[str, Problem] = {}  # members that were lost before they could be told of the others
+
+        self._rules = rules
+        self._ownership = ownership
+        self._nodes: list[str] = []
+        self._missed: dict[str, float] = {}  # since when
+        self._stops = 0
         self._cause: Cause | None = None
-        self._stops, self._spares, self.pauses = 0, spares, rules.pauses
-        self.leaving = False
-        self.posts = rules.notifies and not looks_on  # the notifications; if not, the supervisors do
-        self.went: float | None = None
-        self._vouched = self._last_round = -inf
-        self._next_round = self._deadline = self._refused_since = inf
+        self._has_announced_start = False
+        self._said_waiting = ""
+        self._outdated_at = inf  # when a later attempt was first heard of
+        self._ended_at = inf
+        self._over_at = inf
+        self._last_round = -inf
+        self._next_round = inf
         self._sweeping: set[str] = set()
-        self._blocked: Problem | None = None
+        self._rejoin_at: dict[str, float] = {}  # infinite while it is being done
+        self._rejoin_failures: dict[str, int] = {}
         self._actions: list[ControlAction] = []
 
+    def follow(self, number: int, reports: states.Reports, spares: list[str], now: float, is_new: bool) -> None:
+        """Turn to an attempt. Only the start of one that `is_new` to the user is announced."""
+        returned = self.view.returned
+        self.phase = Phase.WATCHING
+        self.number = number
+        self.view = AttemptView(reports, self._rules, now)
+        self.view.returned = returned
+        self._nodes = [*reports, *spares]
+        self._cause = None
+        self._has_announced_start = not is_new
+        self._outdated_at = inf
+        self._ended_at = inf
+        self._over_at = inf
+        self._next_round = now
+        self.due = now
+
+    def give_up_on_next(self) -> None:
+        """End with this attempt: the next was agreed, but the run has ended, and no node within reach has begun it."""
+        self.phase = Phase.DONE
+
     def step(self, event: ControlEvent, now: float) -> list[ControlAction]:
-        before = self.phase
         if now - self.due > _AWAY_AFTER:
-            self.view.returned, self._refused_since = now, inf
-        urgent = True
+            self.view.returned = now
+        is_urgent = True
         match event:
-            case Reported(node, report, asked):
-                urgent = self.view.hear(node, report, asked, now) or self.phase is Phase.ARMING
-                if (
-                    report.silent and self._last_round + _QUICK_ROUND < self._next_round
-                ):  # so that a dead node is missed
-                    self._next_round, urgent = self._last_round + _QUICK_ROUND, True
             case Signal.TIME:
                 self._review(now)
-                urgent = False
-            case Missed(node, reason, confirmed):
-                self.view.miss(node, reason, confirmed, now)
+                is_urgent = False
             case Signal.OUTPUT:
-                self.view.last_output, urgent = now, False
+                self.view.last_output = now
+                is_urgent = False
             case Signal.STOP:
-                self._stops, self._next_round, self.called_off = self._stops + 1, now, True
-            case Signal.CALLED_OFF:
-                self.called_off = True
-                self.phase = Phase.DONE if self.phase is Phase.PREPARING else self.phase
+                self._stops += 1
+                self._next_round = now
             case Signal.LEAVE:
-                self.leaving = True
-            case Launched():
-                self._begin(event, now)
+                self.is_leaving = True
+            case Reported():
+                is_urgent = self._hear(event, now)
+            case Missed(node, reason, confirmed):
+                self._missed.setdefault(node, now)
+                if node in self.view.reports:
+                    self.view.miss(node, reason, confirmed, now)
             case Swept(node):
                 self._sweeping.discard(node)
-            case Judged():
-                self._on_judged(event, now)
-            case Refused():
-                self._on_refused(event, now)
-        if self.phase in (Phase.FENCING, Phase.BACKING_OFF, Phase.DONE) and self.is_overtaken:
-            self.phase = Phase.PREPARING
-        if self.phase is Phase.DONE is not before and self.rules.lingers and not self.looks_on:
-            self._actions += [self._dismissal(name) for name in self.view.reports]
-        self.due = now if urgent else max(self.due, now)
+            case Rejoined():
+                self._on_rejoined(event, now)
+        self.due = now if is_urgent else max(self.due, now)
         actions, self._actions = self._actions, []
         return actions
 
     @property
-    def is_overtaken(self) -> bool:
-        """The supervisors have made the next attempt. Then that one is followed, and none is made."""
-        return not self.looks_on and states.has_sequel(self.view.reports)
+    def is_superseded(self) -> bool:
+        """True for an owner whose run someone has restarted by hand."""
+        return self._ownership is not None and self.standing.generation > self._ownership.generation
 
-    def _dismissal(self, node: str) -> Tell:
-        return Tell(node, (Order(Verb.LEAVE, done=self._finished() if self.rules.copies else (), posts=self.posts),))
+    def _hear(self, event: Reported, now: float) -> bool:
+        """Return whether there is anything to decide."""
+        is_news = self._missed.pop(event.node, None) is not None
+        if event.standing:
+            is_news = is_news or event.standing != self.standings.get(event.node)
+            self.standings[event.node] = event.standing
+        if event.report and event.attempt == self.number and event.node in self.view.reports:
+            is_news = self.view.hear(event.node, event.report, now) or is_news
+            if event.report.silent:  # so that a dead node is soon missed here too
+                self._next_round = min(self._next_round, self._last_round + _QUICK_ROUND)
+                is_news = True
+        return is_news
 
-    def _finished(self) -> tuple[int, ...]:
-        return tuple([rank for rank, report in enumerate(self.view.reports.values()) if report.finished])
-
-    def _begin(self, event: Launched, now: float) -> None:
-        self._launch, self.number, self.rules = event, event.number, event.rules
-        returned = self.view.returned if event.rules.in_place else -inf
-        self.view, self.problems = AttemptView(event.reports, event.rules, now), {}
-        self.view.returned = returned
-        self.phase = Phase.ARMING if event.addresses else Phase.WATCHING
-        self.went, self._vouched = (None, -inf) if event.addresses else (now, now)
-        self._cause = self._blocked = None
-        self.pauses = max(self.pauses, event.rules.pauses)
-        self._next_round, self._deadline, self._refused_since = now + _QUICK_ROUND, inf, inf
-        self._last_round = now if event.addresses else -inf
+    def _on_rejoined(self, event: Rejoined, now: float) -> None:
+        self._rejoin_at[event.node] = now + _REJOIN_PAUSE
+        if event.standing:
+            self._rejoin_failures.pop(event.node, None)
+            self.standings[event.node] = event.standing
+            self._next_round = now
+        else:
+            self._rejoin_failures[event.node] = self._rejoin_failures.get(event.node, 0) + 1
 
     def _review(self, now: float) -> None:
         """One phase may lead straight to the next."""
         self.due = inf
-        if self.phase is Phase.ARMING:
-            self._arm(now)
+        may_go_on_unheard = len(self._nodes) - len(self._answers()) >= len(self.view.reports)
+        self.standing = standing.merged(self.standing, self._answers().values(), may_go_on_unheard)
+        if self.standing.attempt > self.number and not self.is_superseded:
+            self._outdated_at = min(self._outdated_at, now)
         if self.phase is Phase.WATCHING:
             self._watch(now)
         if self.phase is Phase.SWEEPING and not self._sweeping:
             self._conclude(now)
-        if self.phase in (Phase.FENCING, Phase.BACKING_OFF):
+        self._take_nodes_back(now)
+        if self.phase is Phase.BETWEEN:
             self._between_attempts(now)
-        if self.phase in _FOLLOWING:
+        if self.phase not in (Phase.DONE, Phase.LEFT):
             if now >= self._next_round:
                 self._round(now)
             self.due = min(self.due, self._next_round)
 
-    def _arm(self, now: float) -> None:
-        view = self.view
-        waited = {name: now - max(absence.since, view.returned) for name, absence in view.absent.items()}
-        limit = _RECONNECT_WHILE_ARMING + ARMING_A_NODE * len(view.reports)
-        gone = {name for name, seconds in waited.items() if seconds > limit}
-        ended = {name for name, report in view.reports.items() if report.state not in UNSTARTED} - set(view.absent)
-        armed = {name for name, report in view.reports.items() if report.state is NodeState.ARMED}
-        if gone or ended:
-            self._deadline = self.due = min(self._deadline, now + _OTHER_PROBLEMS_WAIT)
-        if self._stops:
-            self.phase = Phase.WATCHING
-        elif len(armed) == len(view.reports):
-            if not self.rules.leased or now - self._all_alive(now) < self.rules.silence_limit / 3:
-                self.phase, self.went, self._next_round = Phase.WATCHING, now, now
-                self._actions.append(Say(self._launch.announcement))
-        elif (gone or ended) and (now >= self._deadline or len(gone | ended | armed) == len(view.reports)):
-            self.problems = {name: Problem(view.absent[name].reason) for name in view.reports if name in gone}
-            self.problems |= {name: why for name, report in view.reports.items() if (why := _problem(report))}
-            self.phase, self.due = Phase.WATCHING, inf
-            self._stop(states.first_cause(view.reports) or Cause(Reason.FAILED, min(gone | ended)), now)
-
     def _watch(self, now: float) -> None:
         reports = self.view.reports
+        has_started = any(report.started for report in reports.values())
+        if has_started and not self._has_announced_start:
+            self._has_announced_start = True
+            self._actions.append(Announce.START)
         if not self._cause:
-            self.posts = self.rules.notifies and not self.looks_on and not (self.leaving and self._is_last)
-            cause = states.first_cause(reports) or (DOWN if self._stops else None)
-            if cause := cause or states.rebooted(reports) or self._keeps_from_starting(now):
-                self._stop(cause, now)
-        self.due = self.view.ends_at(self._cause, now)
+            self._look_for_cause(has_started, now)
+
+        self.due = min(self.view.ends_at(self._cause, now), self._outdated_at + self._rules.timings.parting)
         if now >= self.due:
             self._sweep(now)
-        elif self.leaving and not self._cause and self.went is not None:
-            if all(report.started for report in reports.values()) or now - self.went > _RECONNECT_WHILE_ARMING:
+        elif self.is_leaving and has_started and not self._stops:
+            if all(report.started or name in self.view.absent for name, report in reports.items()):
                 self.phase = Phase.LEFT
 
-    def _keeps_from_starting(self, now: float) -> Cause | None:
-        """A node that missed the start gets no lease while another is lost, and finished nodes judge nobody."""
-        view = self.view
-        if self.went is None or not any(report.state is NodeState.ARMED for report in view.reports.values()):
-            return None
-        waited = now - max(self.went, view.returned, self._all_alive(now))
-        if not self.rules.leased or waited < self.rules.patience:
-            return None
-        unfinished = (name for name, report in view.reports.items() if not report.finished)
-        return Cause(Reason.LOST, min(unfinished, key=lambda name: view.alive.get(name, -inf)))
+    def _look_for_cause(self, has_started: bool, now: float) -> None:
+        reports = self.view.reports
+        cause = states.first_cause(reports) or states.rebooted(reports)
+        if not has_started and not cause:
+            self._note_unintroduced(now)
+        if not cause and (self._stops or self.unintroduced):
+            cause = DOWN
+        if not cause:
+            return
+        self._cause = cause
+        self._next_round = now
+        is_over = all(report.over for report in reports.values()) or self._outdated_at < inf
+        if self._ownership and not is_over and (has_started or self._stops):
+            kill = "" if self._rules.stop_grace is None else f" (TERM now, KILL after {duration(self._rules.grace)})"
+            self._actions.append(Say(f"{_in_words(cause, reports)}: stopping every node{kill}."))
 
-    def _stop(self, cause: Cause, now: float) -> None:
-        self._cause, self._next_round = cause, now
-        over = self.is_overtaken or all(report.over for report in self.view.reports.values())
-        if not (self.problems or self.looks_on or over):
-            why = _in_words(cause, self.view.reports)
-            self._actions.append(Say(f"{why}: stopping every node." if why else "Stopping…"))
+    def _note_unintroduced(self, now: float) -> None:
+        """Give up a launch whose supervisors could not all be told of each other; they would only wait."""
+        if not self._ownership or self.standing.generation > self._ownership.generation:
+            return
+        timings, digest = self._rules.timings, self._directory().digest
+        limit = timings.least_patience + timings.introduction_a_node * len(self._nodes)
+        for name, absence in self.view.absent.items():
+            known = self.standings.get(name, Standing())
+            is_waiting = known.is_live and known.directory == Directory().digest != digest
+            if is_waiting and now - max(absence.since, self.view.returned) > limit and not self._rejoin_at:
+                self.unintroduced[name] = Problem(absence.reason)
 
     def _sweep(self, now: float) -> None:
-        """Ends what supervisors that are gone or frozen have left, and lets the others go."""
-        self.phase, self.due = Phase.SWEEPING, inf
-        for name, report in self.view.reports.items() if not self.looks_on else ():
-            if report.state in FINAL:
-                self._actions += [] if self.rules.lingers else [self._dismissal(name)]
-            elif name not in self.view.absent:
+        """End what supervisors that are gone or frozen have left."""
+        self.phase = Phase.SWEEPING
+        self.due = inf
+        for name, report in self.view.reports.items():
+            is_unsupervised = report.state not in FINAL and (report.lost or report.frozen)
+            if self._ownership and is_unsupervised and name not in self.view.absent:
                 self._cause = self._cause or Cause(Reason.LOST, name)
                 self._sweeping.add(name)
-                self._actions.append(Sweep(name, self._cause))
-        self._next_round = now + _QUICK_ROUND
+                self._actions.append(SweepNode(name, self._cause))
 
     def _conclude(self, now: float) -> None:
-        reports = self.view.reports
-        self.called_off |= any(report.cause and report.cause.on_purpose for report in reports.values())
-        failed = self._cause and states.run_state(reports) is not RunState.SUCCEEDED
-        if failed and not self.called_off and now < self.view.all_heard_at:  # this machine was away during the sweep
-            self.due = self.view.all_heard_at
+        has_failed = states.run_state(self.view.reports) not in (RunState.SUCCEEDED, RunState.STOPPED)
+        is_wanted = bool(self._stops or (self._cause and self._cause.on_purpose))
+        if has_failed and self._cause and not is_wanted and now < min(self.view.all_heard_at, self._outdated_at):
+            self.due = self.view.all_heard_at  # this machine was away, and some node has not had time to answer
             return
-        again = failed and not self.called_off and not self.looks_on and self.number < self.last_attempt
-        self.phase = Phase.JUDGING if again or self.is_overtaken else Phase.DONE
-
-    def _on_judged(self, event: Judged, now: float) -> None:
-        if self.is_overtaken:
-            self.phase = Phase.PREPARING
-            return
-        if event.hopeless:
-            self.phase = Phase.DONE
-            self._block(Problem("every node has failed twice with the same error"), last=True)
-            return
-        self.phase, self._deadline, self._next_round = Phase.FENCING, now, now
-        self._actions.append(Say(f"Attempt {self.number} failed{event.summary or '.'}"))
-        wait = self._dead_by() - now
-        if wait > 0:
-            limit = f", for {duration(wait)} at most (peer_timeout and stop_grace)" if wait < inf else ""
-            self._actions.append(Say(f"Waiting until {self._unknown()} is known to have stopped{limit}."))
+        self.phase = Phase.BETWEEN
+        self._ended_at = now
+        self._next_round = now
+        has_started = any(report.started for report in self.view.reports.values())
+        is_restartable = self._outdated_at < inf or (self._may_restart() and (has_started or self.number > 1))
+        if has_failed and not is_wanted and is_restartable:
+            self._actions.append(Announce.FAILURE)
 
     def _between_attempts(self, now: float) -> None:
-        if self.called_off or self.leaving:
-            self.phase = Phase.DONE if self.called_off else Phase.LEFT
-        elif self.phase is Phase.FENCING:
-            self._fence(now)
-        elif now >= self._deadline:
-            self.phase = Phase.PREPARING
-        else:
-            self.due = self._deadline
+        has_heard_all = all(name in self.standings or name in self._missed for name in self._nodes)
+        if self._outdated_at < inf:
+            self.phase = Phase.NEXT
+        elif not has_heard_all:
+            pass
+        elif self._may_restart() and (self.standing.is_live or self._is_taking_nodes_back()):
+            if self.standing.waits_for and self.standing.waits_for != self._said_waiting:
+                self._actions.append(Say(f"Cannot restart yet: {self.standing.waits_for}."))
+            self._said_waiting = self.standing.waits_for
+            if self.is_leaving:
+                self.phase = Phase.LEFT
+        else:  # wait a moment for the supervisors to leave, so that the next run finds the nodes free
+            self._over_at = min(self._over_at, now)
+            self.due = self._over_at + self._rules.timings.parting
+            has_any_left_to_go = any(each.is_live for each in self._answers().values()) and not self.is_superseded
+            if now >= self.due or not has_any_left_to_go:
+                self.phase = Phase.DONE
 
-    def _fence(self, now: float) -> None:
-        self.due = self._dead_by()
-        if states.run_state(self.view.reports) is RunState.SUCCEEDED:  # as those that were away turn out to have
-            self.phase = Phase.DONE
-        elif now >= self.due:
-            self._back_off(now)
-        elif (
-            self.due == inf
-            and not self.view.offline
-            and now > max(self._deadline, self.view.returned) + self.rules.patience
-        ):
-            self.phase = Phase.DONE
-            fix = "Bring it back and run `orch restart`, or pass --force if you know that it is off."
-            self._block(Problem(f"{self._unknown()} cannot be reached, and may still be running", fix), last=True)
+    def _may_restart(self) -> bool:
+        """True unless it is known that no attempt follows this one."""
+        if self._stops or self.unintroduced or self.is_superseded or self.standing.ending:
+            return False
+        return self.standing.restarts_left > 0 and states.run_state(self.view.reports) is not RunState.SUCCEEDED
 
-    def _back_off(self, now: float) -> None:
-        pause = replace(self.rules, pauses=self.pauses).pause
-        self.phase, self.pauses = Phase.BACKING_OFF, self.pauses + 1
-        self._deadline = self.due = now + pause
-        self._actions.append(Say(f"Restarting in {duration(pause)}."))
+    # The owner's duties.
 
-    def _on_refused(self, event: Refused, now: float) -> None:
-        """A restart is spent on nodes that cannot be reached only once others have answered for a whole time-out."""
-        self._refused_since = min(self._refused_since, now) if event.unreachable and not event.offline else inf
-        if event.unreachable and now - self._refused_since < self.rules.patience:
-            self.phase, self._deadline = Phase.BACKING_OFF, now + _RECONNECT_PAUSE
-            self._block(event.problem)
-            return
-        self.last_attempt, self._refused_since = self.last_attempt - 1, inf
-        self._block(event.problem, last=self._is_last)
-        if self.number < self.last_attempt:
-            self._back_off(now)
-        else:
-            self.phase = Phase.DONE
+    def _take_nodes_back(self, now: float) -> None:
+        for name in self._without_supervisor():
+            if now >= self._rejoin_at.get(name, -inf):
+                self._rejoin_at[name] = inf
+                self._actions.append(Rejoin(name, missed_attempt=max(self.number, self.standing.attempt)))
 
-    def _block(self, problem: Problem, last: bool = False) -> None:
-        if last or problem != self._blocked:
-            words = "Not restarting" if last else "Cannot restart yet"
-            self._actions.append(Blocked(replace(problem, message=f"{words}: {problem.message}")))
-        self._blocked = problem
+    def _is_taking_nodes_back(self) -> bool:
+        return inf in self._rejoin_at.values() or any(
+            self._rejoin_failures.get(name, 0) < _REJOIN_TRIES for name in self._without_supervisor()
+        )
 
-    @property
-    def _is_last(self) -> bool:
-        return self.number >= self.last_attempt
+    def _without_supervisor(self) -> list[str]:
+        """Return the nodes that answer, and whose supervisor should be started anew."""
+        if not self._ownership or not self._may_restart():
+            return []
+        found = []
+        for name, told in self._answers().items():
+            report = self.view.reports.get(name)
+            # A job may outlive its supervisor. It is left alone for as long as the attempt goes on.
+            may_be_training = report is not None and not report.over and self.phase in (Phase.WATCHING, Phase.SWEEPING)
+            has_left = told.ending is not None and told.ending.result is not Result.UNKNOWN
+            if (told.is_frozen or not told.is_live) and not may_be_training and not has_left:
+                found.append(name)
+        return found
 
-    def _dead_by(self) -> float:
-        if self.went is None:
-            return -inf
-        return fencing.dead_by(self.view.reports, self.rules, self.view.stopped, self._vouched)
+    def _directory(self) -> Directory:
+        assert self._ownership
+        told = [self.standings.get(name, Standing()) for name in self._ownership.addresses]
+        return Directory(
+            addresses=ranges.pack(self._ownership.addresses.values()),
+            ports=ranges.pack(each.port for each in told),
+            copier_ports=ranges.pack(each.copier_port for each in told),
+        )
 
-    def _unknown(self) -> str:
-        return ", ".join(name for name, report in self.view.reports.items() if not report.over)
-
-    def _all_alive(self, now: float) -> float:
-        """The last moment at which every unfinished node was alive and not stopping."""
-        unfinished = (name for name, report in self.view.reports.items() if not report.finished)
-        return min((self.view.alive.get(name, -inf) for name in unfinished), default=now)
+    # Rounds.
 
     def _round(self, now: float) -> None:
-        """Finished nodes are asked too: their answers show that it is not this machine that is cut off.
+        """Ask every node how it stands. While all is well, that is done only now and then."""
+        orders = self._orders(now) if self._ownership else []
+        introduction = self._introduction()
+        wait = 0.9 * _QUICK_ROUND if self.phase is Phase.BETWEEN else 0.0
+        is_anyone_a_stranger = False
+        for name in self._nodes:
+            told = self.standings.get(name, Standing())
+            if introduction and introduction.directory and told.is_live:
+                if told.directory != introduction.directory.digest:
+                    is_anyone_a_stranger = True
+                    self._actions.append(Tell(name, (introduction, *orders)))
+                    continue
+            self._actions.append(Tell(name, tuple(orders), wait))
 
-        While all is well, they are asked only now and then.
-        """
-        view, alive = self.view, self._all_alive(now)
-        done, is_judged = self._finished(), self.phase in (Phase.FENCING, Phase.BACKING_OFF)
-        takes_over = is_judged and self._spares >= len(view.reports)  # its next attempt may need none of these nodes
-        go = self._go(now) if self.went is not None and not self._cause else None
-        slowest = min(self.rules.silence_limit / 6, _SLOWEST_ROUND_IF_POSTING if self.posts else _SLOWEST_ROUND)
-        is_troubled = self._cause or view.absent or any(each.silent or each.paused for each in view.reports.values())
-        awaits_proof = self.phase is Phase.ARMING and all(r.state is NodeState.ARMED for r in view.reports.values())
-        pause = _QUICK_ROUND if is_troubled or awaits_proof else min(slowest, _GO_AGAIN + 2 * go.lead if go else inf)
-        steady = not is_troubled and self.phase is not Phase.ARMING
-        if now < self._last_round + pause and not (is_troubled or now == self.went):
-            self._next_round = self._last_round + pause if steady else now + _QUICK_ROUND
-            return
-        for name, report in view.reports.items():
-            orders: list[Order] = []
-            if self._cause:
-                stop = Order(Verb.STOP, self._cause, force=self._stops > 1, takes_over=takes_over)
-                orders.append(replace(stop, posts=self.posts, posted=self.posts and is_judged))
-            elif self._launch.addresses or report.state not in UNSTARTED:  # or else it is left to expire
-                proof = None
-                if self.rules.leased and report.clock is not None and alive > -inf:
-                    proof = report.clock - max(0.0, view.heard[name] - alive)
-                    self._vouched = max(self._vouched, alive)
-                orders.append(Order(Verb.WAIT, proof=proof, done=done, posts=self.posts))
-            if go and report.state is NodeState.ARMED:
-                orders.append(replace(go, at=go.at + (report.offset or 0.0)))
-            if report.silent and view.last_output > self._last_round:
-                orders.append(Order(Verb.OUTPUT))
-            self._actions.append(Tell(name, () if self.looks_on else tuple(orders)))
-        self._last_round = now
-        self._next_round = now + (pause if steady else _QUICK_ROUND)
-
-    def _go(self, now: float) -> Order | None:
         reports = self.view.reports.values()
-        if not self._launch.addresses or not any(report.state is NodeState.ARMED for report in reports):
+        is_calm = self.phase is Phase.WATCHING and not (self._cause or self.view.absent or is_anyone_a_stranger)
+        is_calm = is_calm and all(report.started and not report.silent and not report.paused for report in reports)
+        self._last_round = now
+        self._next_round = now + (min(self._rules.silence_limit / 6, _SLOWEST_ROUND) if is_calm else _QUICK_ROUND)
+
+    def _introduction(self) -> Order | None:
+        if not self._ownership or not all(name in self.standings or name in self._missed for name in self._nodes):
             return None
-        lead, ports = _LEAD_A_NODE * len(reports), ranges.pack(report.port for report in reports)
-        go = Order(Verb.GO, addresses=ranges.pack(self._launch.addresses), ports=ports, lead=lead)
-        copiers = ranges.pack(report.copier_port for report in reports)
-        return replace(go, at=self._launch.epoch + now + lead, copier_ports=copiers)
+        return Order(Verb.INTRODUCE, self._ownership.generation, directory=self._directory())
 
+    def _orders(self, now: float) -> list[Order]:
+        """Return what every supervisor should know, in case the network between them is broken."""
+        assert self._ownership
+        generation, reports = self._ownership.generation, self.view.reports
+        if self._stops or self.unintroduced:
+            return [Order(Verb.CALL_OFF, generation, cause=DOWN, force=self._stops > 1)]
+        if standing.is_final(self.standing):
+            return [Order(Verb.END, generation, ending=self.standing.ending)]
+        if states.run_state(reports) is RunState.SUCCEEDED and now > self._ended_at:
+            # No coordinator has heard every node finish. The nodes that this cannot reach will give up in their time.
+            ending = Ending(Result.SUCCEEDED, self.number)
+            return [Order(Verb.END, generation, ending=ending)]
+        # While it is armed, the coordinator waits a moment for other nodes' problems, so that all are named.
+        is_arming = not any(report.started for report in reports.values())
+        if self._cause and not (is_arming and self._cause.kind is Reason.FAILED):
+            return [Order(Verb.STOP_ATTEMPT, generation, attempt=self.number, cause=self._cause)]
+        return []
 
-def _problem(report: Report) -> Problem | None:
-    if report.lost or report.frozen:
-        return Problem("its supervisor was lost while it armed", "Try again.")
-    return report.problem
+    def _answers(self) -> dict[str, Standing]:
+        return {name: told for name, told in self.standings.items() if name not in self._missed}
 
 
 def _in_words(cause: Cause, reports: states.Reports) -> str:
@@ -462,9 +440,9 @@ def _in_words(cause: Cause, reports: states.Reports) -> str:
         return "A node was lost"
     return {
         Reason.FAILED: "A node failed",
-        Reason.LOST: "A node stayed silent past peer_timeout",
+        Reason.LOST: "A node stayed silent for too long",
         Reason.HANG: "No output for hang_timeout; saving the stacks",
         Reason.SIGNAL: f"The supervisor on {cause.node} was told to end",
         Reason.TIME_LIMIT: "The time_limit is reached",
         Reason.EXPIRED: f"{cause.node} was never told to start",
-    }.get(cause.kind, "")
+    }.get(cause.kind, "Asked to stop")

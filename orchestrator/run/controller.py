@@ -1,184 +1,158 @@
-"""Runs a `Control`: feeds it what the nodes and the user do, and performs its actions.
-
-It has a thread of its own, so that neither a slow reader nor a signal can catch it half-way through a start. The slow
-steps, preparing and judging, are left to the thread that waits for it.
-"""
+"""Runs a `Control`: feeds it what the nodes and the user do, and performs its actions."""
 
 from __future__ import annotations
 
 import queue
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
-from orchestrator.errors import OrchError
+from orchestrator.errors import NodeError, OrchError
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.node import clock
-from orchestrator.node.frozen import changed
-from orchestrator.node.protocol.runs import Arm, Cause, NodeState, Rules
+from orchestrator.node.protocol.orders import Holdings, ListRuns, Standing, Sweep
+from orchestrator.node.protocol.runs import ACTIVE, Cause, NodeState
+from orchestrator.node.threads import in_background
 from orchestrator.remote.connector import Connector
+from orchestrator.remote.fleet import Outcomes, in_parallel
 from orchestrator.remote.session import Session
-from orchestrator.run import stop
+from orchestrator.run import adoption, announcements, hardware_faults, states
 from orchestrator.run.control import (
-    Blocked,
+    Announce,
     Control,
     ControlAction,
     ControlEvent,
-    Launched,
     Phase,
+    Rejoin,
+    Rejoined,
     Reported,
     Say,
     Signal,
-    Sweep,
+    SweepNode,
     Swept,
     Tell,
 )
+from orchestrator.run.enrolling import Pool
 from orchestrator.run.mirror import NodeMirror
 from orchestrator.run.notices import Notices
-from orchestrator.run.notify import Notifier
 from orchestrator.run.records import Attempt, Run
-from orchestrator.run.states import RunState
 
 _TICK, _TICK_A_NODE, _SLOWEST = 0.5, 0.02, 4.0  # keeping the books takes longer with more nodes
-OVER = (Phase.DONE, Phase.LEFT)
+_LISTING_PATIENCE = 3.0
 
 
 class Controller:
-    def __init__(self, run: Run, machine: Control, generation: int, connector: Connector, reporter: Reporter) -> None:
-        self.run, self.machine, self.generation = run, machine, generation
-        self.connector, self.reporter = connector, reporter
-        self.attempt, self.notifier = Attempt(run, machine.number), Notifier(run, reporter)
-        self.since = machine.number + 1  # the attempt at which the user last started the run
-        self.leave = threading.Event()
+    def __init__(self, run: Run, connector: Connector, reporter: Reporter, pool: Pool | None = None) -> None:
+        """With the `pool` that it has launched it is the run's owner. Without, it only looks on."""
+        self.run = run
+        self.machine = Control(run.rules, run.standing(), pool.ownership if pool else None)
+        self.attempt = Attempt(run, 0)
+        self.leave = threading.Event()  # once it is set, and the job has started, `steps` ends
         self.output_ready = threading.Event()
         self.interrupts = 0
-        self._events: queue.SimpleQueue[tuple[object, ControlEvent | threading.Event | None]] = queue.SimpleQueue()
+
+        self._connector = connector
+        self._reporter = reporter
+        self._pool = pool
+        self._events: queue.SimpleQueue[ControlEvent] = queue.SimpleQueue()
         self._mirrors: dict[str, NodeMirror] = {}
         self._notices: Notices | None = None
         self._saved: object = None
-        self._moved = threading.Condition()
-        self._phase = machine.phase  # as of the last time that all events were handled and saved
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
-
-    @property
-    def over(self) -> bool:
-        return self.wait_for(*Phase) in OVER
+        self._books_kept_at = 0.0
 
     def follow(
         self,
         attempt: Attempt,
-        rules: Rules,
         sessions: Mapping[str, Session] | None = None,
-        arms: Mapping[str, Arm] | None = None,
-        announcement: str = "",
+        standings: Mapping[str, Standing] | None = None,
+        is_new: bool = False,
     ) -> None:
-        """With `arms` the nodes are armed and started; without, the attempt is taken as it is."""
-        self.hang_up()
-        reports, addresses = attempt.states(), tuple(arm.spec.address for arm in (arms or {}).values())
+        """Turn to an attempt. `standings` are the nodes' answers to their enrolment."""
+        reports = attempt.states()
+        pool = self._pool.enrolments if self._pool else [*self._mirrors, *self.machine.standing.spares]
+        spares = [name for name in dict.fromkeys(pool) if name not in reports]
+        for name in [*reports, *spares]:
+            if name not in self._mirrors:
+                self._mirrors[name] = self._new_mirror(name, (sessions or {}).get(name))
+            self._mirrors[name].follow(attempt, reports.get(name))
+        self.attempt = attempt
+        self._notices = Notices(attempt, self._mirrors, self._reporter)
+        self.machine.follow(attempt.number, reports, spares, clock.now(), is_new)
+        for name, standing in (standings or {}).items():
+            self._feed(Reported(name, attempt.number, standing=standing))
 
-        def post(event: ControlEvent) -> None:
-            self._events.put((attempt, event))
+    def steps(self) -> Iterator[None]:
+        """Follow the run until it has ended, or the user leaves. It yields often, for the caller to show output."""
+        while self.machine.phase not in (Phase.DONE, Phase.LEFT):
+            self._step()
+            yield
+        if self.machine.phase is Phase.DONE:
+            self._drain()
+            self._wind_up()
+        self._keep_books()
 
-        mirrors = {name: NodeMirror(attempt, name, self.generation, self.connector, post) for name in reports}
-        self.attempt, self._mirrors = attempt, mirrors
-        self._notices = Notices(attempt, mirrors, self.reporter, self._post_stall)
-        post(Launched(attempt.number, reports, rules, addresses, time.time() - clock.now(), announcement))
-        for name, mirror in mirrors.items():
-            mirror.start(reports[name], (sessions or {}).get(name), (arms or {}).get(name))
-        self.send(Signal.TIME)
-
-    def send(self, event: ControlEvent) -> None:
-        """Returns once it has been handled."""
-        handled = threading.Event()
-        self._events.put((None, event))
-        self._events.put((None, handled))
-        while not self._error and not self._patiently(handled):
-            pass
-
-    def wait_for(self, *phases: Phase) -> Phase:
-        """Ctrl-C stops the run, a second one kills it, and a third waits no longer."""
-        while self._phase not in (*phases, *OVER) and not self._error:
-            with self._moved:
-                if self._phase not in (*phases, *OVER):
-                    self._patiently(self._moved)
-        if self._error:
-            raise self._error
-        return self._phase
+    def stay(self, until_started: bool = False) -> None:
+        """Follow the run as its owner. Ctrl-C stops it, a second one kills it, and a third waits no longer."""
+        while True:
+            try:
+                for _ in self.steps():
+                    if until_started and self._has_started_or_ended():
+                        return
+                return
+            except KeyboardInterrupt:
+                if self.interrupts >= 2:
+                    raise
+                self.interrupt()
 
     def interrupt(self) -> None:
         self.interrupts += 1
-        self._events.put((None, Signal.STOP))
+        self._events.put(Signal.STOP)
         if self.interrupts == 1:
-            self.reporter.note("Press Ctrl-C again to kill the job without waiting.")
+            self._say("Press Ctrl-C again to kill the job without waiting.")
 
-    def drain(self) -> None:
-        since, leaving = time.monotonic(), self.machine.phase is Phase.DONE or not self.machine.rules.lingers
-        for name, mirror in self._mirrors.items():
-            if name not in self.machine.view.absent:
-                mirror.drain(since, leaving)
-        self.send(Signal.TIME)
-
-    def hang_up(self) -> None:
+    def close(self) -> None:
         for mirror in self._mirrors.values():
             mirror.close()
 
-    def close(self) -> None:
-        self.hang_up()
-        self._events.put((None, None))
-        self._thread.join(2.0)
+    def _has_started_or_ended(self) -> bool:
+        return self.machine.phase is not Phase.WATCHING or any(r.started for r in self.machine.view.reports.values())
 
-    def _post_stall(self, words: str) -> None:
-        if self.machine.posts:
-            self.notifier.post("stall", RunState.RUNNING, words)
+    def _new_mirror(self, name: str, session: Session | None) -> NodeMirror:
+        return NodeMirror(
+            name,
+            generation=self._pool.generation if self._pool else None,
+            connector=self._connector,
+            post=self._events.put,
+            session=session,
+            on_relay=self._relay if self._pool and self._pool.needs_relay else None,
+        )
 
-    def _patiently(self, condition: threading.Event | threading.Condition) -> bool:
-        try:
-            return condition.wait(_TICK)
-        except KeyboardInterrupt:
-            if self.interrupts >= 2 or self.machine.looks_on:
-                raise
-            self.interrupt()
-            return False
+    def _relay(self, node: str, line: str) -> None:
+        if node in self._mirrors:
+            self._mirrors[node].pass_on(line)
 
-    def _work(self) -> None:
-        reviewed = 0.0
-        try:
-            while (waiters := self._handle_events()) is not None:
-                is_due = time.monotonic() - reviewed >= min(max(_TICK, _TICK_A_NODE * len(self._mirrors)), _SLOWEST)
-                if waiters or self.machine.phase is not self._phase or is_due:
-                    reviewed = time.monotonic()
-                    self._keep_books()
-                    with self._moved:
-                        self._phase = self.machine.phase
-                        self._moved.notify_all()
-                    if self._phase in OVER:
-                        self.output_ready.set()
-                for waiter in waiters:
-                    waiter.set()
-        except BaseException as error:
-            self._error = error
-
-    def _handle_events(self) -> list[threading.Event] | None:
-        """Returns those who wait for that, or None to end."""
-        waiters = []
-        with suppress(queue.Empty):
-            for taken in range(self._events.qsize() + 1):
-                about, event = self._events.get(not taken, min(_TICK, max(0.0, self.machine.due - clock.now())))
-                if event is None:
-                    return None
-                if isinstance(event, threading.Event):
-                    waiters.append(event)
-                elif about in (None, self.attempt):
-                    self._feed(event)
-        if self.leave.is_set() and not self.machine.leaving:
+    def _step(self) -> None:
+        machine, phase = self.machine, self.machine.phase
+        self._handle_events(wait=min(_TICK, max(0.0, machine.due - clock.now())))
+        if self.leave.is_set() and not machine.is_leaving:
             self._feed(Signal.LEAVE)
-        if clock.now() >= self.machine.due:
+        if clock.now() >= machine.due:
             self._feed(Signal.TIME)
-        return waiters
+        interval = min(max(_TICK, _TICK_A_NODE * len(self._mirrors)), _SLOWEST)
+        if machine.phase is not phase or time.monotonic() - self._books_kept_at >= interval:
+            self._keep_books()
+        if machine.phase is Phase.NEXT:
+            self._follow_next_attempt()
+
+    def _handle_events(self, wait: float) -> None:
+        with suppress(queue.Empty):
+            self._feed(self._events.get(timeout=wait))
+            for _ in range(self._events.qsize()):
+                self._feed(self._events.get_nowait())
 
     def _feed(self, event: ControlEvent) -> None:
         for action in self.machine.step(event, clock.now()):
@@ -188,44 +162,101 @@ class Controller:
 
     def _perform(self, action: ControlAction) -> None:
         match action:
-            case Tell(node, orders):
-                self._mirrors[node].tell(orders)
-            case Sweep(node, cause):
-                threading.Thread(target=self._sweep, args=(self.attempt, node, cause), daemon=True).start()
+            case Tell():
+                self._mirrors[action.node].tell(action)
+            case SweepNode(node, cause):
+                in_background(self._sweep, self.attempt, node, cause)
+            case Rejoin():
+                in_background(self._rejoin, action)
             case Say(message):
-                with suppress(OSError):
-                    self.reporter.note(message)
-            case Blocked(problem):
-                self.attempt.write("refusal", problem)
-                with suppress(OSError):
-                    self.reporter.warn(problem.message, problem.fix)
+                self._say(message)
+            case Announce.START:
+                self._say(announcements.of_start(self.attempt))
+            case Announce.FAILURE:
+                self._drain()
+                self._say(announcements.of_failure(self.attempt))
+
+    def _say(self, message: str) -> None:
+        with suppress(OSError):
+            self._reporter.note(message)
 
     def _sweep(self, attempt: Attempt, node: str, cause: Cause) -> None:
         try:
-            session = self._mirrors[node].session
-            for known in session.ask(stop.request(attempt, node, self.generation, cause)).attempts if session else ():
-                if known.number == attempt.number:
-                    self._events.put((attempt, Reported(node, known.report)))
+            if session := self._mirrors[node].session:
+                report = session.ask(Sweep(attempt.where(node), cause, self.run.cluster.job.stop_grace))
+                self._events.put(Reported(node, attempt.number, report))
         except OrchError as error:
-            self.reporter.warn(f"{node}: {error.message}", error.fix)
+            self._reporter.warn(f"{node}: {error.message}", error.fix)
         finally:
-            self._events.put((attempt, Swept(node)))
+            self._events.put(Swept(node))
+
+    def _rejoin(self, action: Rejoin) -> None:
+        standing, session = None, self._mirrors[action.node].session
+        try:
+            if session and self._pool:
+                standing = self._pool.take_back(self.run, session, action.missed_attempt)
+            if standing:
+                self._say(f"{action.node} is back in the run's pool.")
+        except OrchError as error:
+            if self._notices:
+                self._notices.cannot_take_back(action.node, error)
+        finally:
+            self._events.put(Rejoined(action.node, standing))
+
+    def _follow_next_attempt(self) -> None:
+        """Record the attempts that the nodes have made, and turn to the first. It waits until one has its files."""
+        self._drain()
+        last = self.attempt
+        with suppress(OrchError, OSError):
+            adoption.take_up(self.run, self._list_attempts())
+        later = [attempt for attempt in self.run.attempts() if attempt.number > last.number]
+        if later:
+            for message in announcements.of_replacements(last, later[0], self.machine.standing):
+                self._say(message)
+            self.follow(later[0], is_new=True)
+        elif self.machine.standing.is_live:
+            time.sleep(0.05)
+        else:
+            self.machine.give_up_on_next()
+
+    def _list_attempts(self) -> Outcomes[Holdings]:
+        def ask(name: str) -> Holdings:
+            session = self._mirrors[name].session
+            if not session or name in self.machine.view.absent:
+                raise NodeError(name, self.machine.view.absent[name].reason if session else "no answer")
+            return session.submit(ListRuns(name, self.run.id)).result(patience=_LISTING_PATIENCE)
+
+        return in_parallel({name: partial(ask, name) for name in self._mirrors})
+
+    def _drain(self) -> None:
+        """Wait for the rest of the attempt's output, and record how it has ended."""
+        since = time.monotonic()
+        for name, report in self.machine.view.reports.items():
+            if name not in self.machine.view.absent and report.state not in ACTIVE:
+                self._mirrors[name].drain(since)
+        self._handle_events(wait=0.0)
+        self._keep_books()
+
+    def _wind_up(self) -> None:
+        ending = self.machine.standing.ending
+        if self._pool and ending and ending.reason:
+            with suppress(OSError):
+                self._reporter.warn(f"Not restarting: {ending.reason}")
+        if self._pool and states.run_state(self.machine.view.reports) is states.RunState.SUCCEEDED:
+            hardware_faults.forget(map(self.run.node, self.attempt.names))
 
     def _keep_books(self) -> None:
-        """Records and notices. No error in them may touch the run."""
-        machine = self.machine
-        if machine.number != self.attempt.number or not self._notices:
-            return
+        """Write the records and give the notices. No error in them may touch the run."""
+        machine, reports = self.machine, self.machine.view.reports
+        self._books_kept_at = time.monotonic()
         with suppress(OrchError, OSError):
-            reports = machine.view.reports
+            self.run.save_standing(machine.standing)  # first, so that no reader takes a failure for the run's end
             if (machine.view, machine.view.changes) != self._saved:
                 self._saved = machine.view, machine.view.changes
-                self.attempt.save_states({name: changed(report, clock=None) for name, report in reports.items()})
+                self.attempt.save_states({name: replace(report, clock=None) for name, report in reports.items()})
         with suppress(OrchError, OSError):
-            if machine.phase is Phase.ARMING:
-                pending = [name for name, report in reports.items() if report.state is not NodeState.ARMED]
-                self.reporter.progress(f"waiting for {fold(pending)}")
-            if machine.phase in (Phase.FENCING, Phase.BACKING_OFF) and self.run.is_down(self.since):
-                self._feed(Signal.CALLED_OFF)
-            if machine.phase not in (Phase.BACKING_OFF, Phase.PREPARING):
+            if arming := [name for name, report in reports.items() if report.state is NodeState.ARMING]:
+                self._reporter.progress(f"waiting for {fold(arming)}")
+            if self._notices:
                 self._notices.review(machine.view, clock.now())
+                self._notices.review_pool(machine.standings, machine.standing)

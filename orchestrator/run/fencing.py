@@ -1,67 +1,43 @@
-"""When nothing of an attempt can be left, on nodes that cannot be asked. Pure."""
+"""For `down` and `restart`: what may be left of a run on nodes that cannot be asked. Pure."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 
-from orchestrator.node.protocol.runs import FINAL, Holdings, Rules, Sequel
+from orchestrator.node.lifecycle import lease
+from orchestrator.node.protocol.orders import Holdings
+from orchestrator.node.protocol.rules import Rules
+from orchestrator.node.protocol.runs import Reason
 from orchestrator.run.states import Reports
-
-_TIME_TO_DIE = 3.0
-_CLOCK_DRIFT = 1.01
-
-
-def dead_by(reports: Reports, rules: Rules, stopped: Mapping[str, float], vouched: float) -> float:
-    """When every node has stopped its part; infinite where one that cannot be asked might run on.
-
-    `stopped` has, for the nodes that were told to stop before they finished, a moment by which that had happened.
-    `vouched` is the latest proof that a controller may have given.
-
-    A lease needs proof of every unfinished node, so none is renewed after the first of them stopped. Nor is one renewed
-    after those that have ended last heard any of the rest, unless by a controller.
-    """
-    unknown = [report for report in reports.values() if not report.over]
-    if not unknown:
-        return -inf
-    supervised = not any(report.lost or report.frozen for report in unknown)
-    if not (stopped and supervised and any(report.leased for report in reports.values())):
-        return inf
-    renewed = min(stopped.values())
-    if ended := {name for name in stopped if reports[name].over and not reports[name].lost}:
-        heard = [
-            stopped[name] - ago
-            for name in ended
-            for peer, ago in reports[name].heard_at_stop.items()
-            if peer not in ended
-        ]
-        renewed = min(renewed, max([vouched, *heard]))
-    return renewed + (rules.silence_limit + rules.grace) * _CLOCK_DRIFT + _TIME_TO_DIE
 
 
 def wait_before_restart(
     number: int, reports: Reports, rules: Rules, answers: Mapping[str, Holdings], pool: Sequence[str], generation: int
 ) -> float:
-    """The seconds until `dead_by`, for a controller that has just told the `pool` to stop, and knows nothing else."""
-    stopped = {
-        name: min(0.0, known.report.stopped_at - held.time)
+    """Return the seconds until nothing of an attempt can be left, now that the `pool` has been told to stop.
+
+    It is infinite where a node that cannot be asked might run on. Once one member has stopped before it finished, a
+    node that is out of reach either hears of that and stops too, or gets no new lease.
+    """
+    if unmarked(pool, len(reports), answers, generation):
+        return inf
+    unknown = [report for report in reports.values() if not report.over]
+    if not unknown:
+        return 0.0
+    stopped = [  # how long ago, each by its own clock
+        max(0.0, held.time - known.report.stopped_at)
         for name, held in answers.items()
         for known in held.attempts
         if known.number == number and known.report.stopped_at is not None and name in reports
-    }
-    return inf if unmarked(pool, len(reports), answers, generation) else dead_by(reports, rules, stopped, inf)
-
-
-def is_overtaken(number: int, answers: Mapping[str, Holdings], generation: int) -> bool:
-    """By the answers to a stop: whether the supervisors have made an attempt after `number` by themselves."""
-    later = (known for held in answers.values() for known in held.attempts if known.number > number)
-    return any(not known.manifest or known.manifest.generation == generation for known in later)
-
-
-def may_be_overtaken(reports: Reports, answered: Collection[str]) -> bool:
-    """A restart in place needs every node, so it is enough that one has refused, or has answered a stop."""
-    is_ruled_out = any(report.sequel is Sequel.NONE and report.state in FINAL for report in reports.values())
-    return not is_ruled_out and not any(name in answered for name in reports)
+    ]
+    leases = [report.lease_seconds or rules.silence_limit for report in reports.values() if report.leased]
+    if not stopped or not leases or any(report.lost or report.frozen for report in unknown):
+        return inf
+    ending = rules.grace
+    if any(report.cause and report.cause.kind is Reason.HANG for report in reports.values()):
+        ending += rules.timings.saving_stacks
+    return lease.longest_life(rules, max(leases) + ending) - max(stopped)
 
 
 def new_generation(seen: Iterable[int], wall_time: float, chance: float) -> int:

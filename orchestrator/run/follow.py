@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
 from orchestrator.events import Reporter
-from orchestrator.node.protocol.runs import NodeState
 from orchestrator.plan.model import Plan
-from orchestrator.run import states
 from orchestrator.run.contact import Contact
-from orchestrator.run.control import Control
 from orchestrator.run.controller import Controller
 from orchestrator.run.lines import Block
 from orchestrator.run.logs import LogReader
@@ -52,48 +49,44 @@ def as_mirrored(reader: LogReader, ready: threading.Event, done: threading.Event
 
 
 def follow(run: Run, contact: Contact, reader: LogReader | None) -> Iterator[Block]:
-    """Until the run has ended, through restarts. It only looks on, so leaving changes nothing."""
+    """Yield the output until the run has ended, through restarts. It only looks on, so leaving changes nothing."""
     contact.pull_logs(run)
     while True:
-        while run.controller() and not _is_known(run.latest):
-            time.sleep(0.1)
-        while not run.attempts() and status(run).state == RunState.QUEUED:  # on another machine
-            time.sleep(_QUEUE_TICK)
-            contact.ask_again(run)
+        _await_launch(run, contact)
         attempt = run.latest
-        if attempt.unsettled(logs=True):
-            yield from _follow_attempt(attempt, contact, reader)
+        if attempt.unsettled(logs=True) or status(run).live:
+            attempt = yield from _follow_attempts(attempt, contact, reader)
         yield from reader.read(to_the_end=False) if reader else ()
-        while status(run).state == RunState.RESTARTING and run.latest.number == attempt.number:
+        # A controller on this machine may be about to start new supervisors.
+        is_taken_up = run.controller() is not None and status(run).state == RunState.RESTARTING
+        if is_taken_up:
             time.sleep(_TICK)
-            if states.may_have_sequel(attempt.states()) and not _hears_sequel(run, contact):
-                break
-        if run.latest.number == attempt.number:
+        elif run.latest.number <= attempt.number:
             break
     yield from reader.read() if reader else ()
 
 
-def _follow_attempt(attempt: Attempt, contact: Contact, reader: LogReader | None) -> Iterator[Block]:
-    run, machine = attempt.run, Control(attempt.run.rules, attempt.number, attempt.number, looks_on=True)
-    with closing(Controller(run, machine, 0, contact.connector, contact.reporter)) as controller:
-        controller.follow(attempt, run.rules, contact.sessions(run, attempt.names))
-        while not controller.over:
+def _await_launch(run: Run, contact: Contact) -> None:
+    """Wait until the nodes know of the run's latest launch; one that does not would pass for one that forgot it."""
+    while (controller := run.controller()) and run.standing().attempt < controller.first_attempt:
+        time.sleep(0.1)
+    while not run.attempts() and status(run).state == RunState.QUEUED:  # on another machine
+        time.sleep(_QUEUE_TICK)
+        contact.ask_again(run)
+
+
+def _follow_attempts(first: Attempt, contact: Contact, reader: LogReader | None) -> Generator[Block, None, Attempt]:
+    """Follow an attempt, and those that the nodes make after it. Returns the last."""
+    run = first.run
+    if not first.names:
+        return first
+    with closing(Controller(run, contact.connector, contact.reporter)) as controller:
+        controller.follow(first, contact.sessions(run, first.names))
+        for _ in controller.steps():
+            if reader and controller.output_ready.is_set():
+                time.sleep(_GATHER)
+                controller.output_ready.clear()
             yield from reader.read(to_the_end=False) if reader else ()
-            controller.output_ready.wait(_TICK)
-            time.sleep(_GATHER)
-            controller.output_ready.clear()
-        controller.drain()
-    contact.pull_logs(run, [name for name in attempt.names if name not in machine.view.absent])
-
-
-def _hears_sequel(run: Run, contact: Contact) -> bool:
-    """Asks the nodes, which may be about to restart by themselves. False where only they could, and none answers."""
-    attempt = run.latest
-    contact.refresh(run)
-    return bool(run.controller()) or any(session.alive for session in contact.sessions(run, attempt.names).values())
-
-
-def _is_known(attempt: Attempt) -> bool:
-    """Whether every node has been told of the attempt; one that has not would be taken for one that forgot it."""
-    reports = attempt.states().values()
-    return bool(reports) and all(report.supervisor or report.state is not NodeState.ARMING for report in reports)
+    last = controller.attempt
+    contact.pull_logs(run, [name for name in last.names if name not in controller.machine.view.absent])
+    return last

@@ -10,7 +10,7 @@ from orchestrator import owners
 from orchestrator.errors import InputError, NotReady, OrchError
 from orchestrator.inventory import workdir
 from orchestrator.inventory.model import Cluster
-from orchestrator.node.protocol.runs import ListRuns
+from orchestrator.node.protocol.orders import ListRuns
 from orchestrator.run import adoption
 from orchestrator.run.contact import Contact
 from orchestrator.run.records import Attempt, Run, all_runs

@@ -1,4 +1,4 @@
-"""The controller's line to one node of an attempt, through any number of lost connections: orders out, news in."""
+"""The controller's line to one node of a run, through any number of lost connections: orders out, news in."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from orchestrator.errors import NodeError, OrchError, Unreachable
-from orchestrator.node import clock
-from orchestrator.node.frozen import changed
 from orchestrator.node.protocol import Ping
-from orchestrator.node.protocol.runs import FINAL, Arm, News, NodeState, Order, Poll, Problem, Report, Verb, Watch
+from orchestrator.node.protocol.orders import Poll, Relay, Standing
+from orchestrator.node.protocol.runs import FINAL, News, Report, Watch
 from orchestrator.node.supervise import logfile
 from orchestrator.remote import workers
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.session import PendingCall, Session
-from orchestrator.run.control import ControlEvent, Missed, Reported, Signal
+from orchestrator.run.control import ControlEvent, Missed, Reported, Signal, Tell
 from orchestrator.run.records import Attempt
 
 _PATIENCE, _PATIENCE_A_NODE = 5.0, 0.02  # with hundreds, it may be this machine that is behind
 _CONNECT_SECONDS = 8.0
-_PARTING, _STALLED_OUTPUT = 2.0, 10.0
+_STALLED_OUTPUT = 10.0
+
+Post = Callable[[ControlEvent], None]
 
 
 def store_news(attempt: Attempt, node: str, news: News, blob: bytes) -> None:
@@ -39,7 +41,7 @@ def store_news(attempt: Attempt, node: str, news: News, blob: bytes) -> None:
 
 
 def clock_offset(session: Session, *, measured: bool) -> float:
-    """A clock that is off is worth a few more round trips."""
+    """Return by how much the node's clock is ahead. One that is off is worth a few more round trips."""
     if not measured:
         session.ask(Ping())
     for _ in range(3 if session.clock_offset else 0):
@@ -47,50 +49,116 @@ def clock_offset(session: Session, *, measured: bool) -> float:
     return session.clock_offset
 
 
-class NodeMirror:
-    """It takes a thread of its own for its work, so that a node that does not answer holds up no other."""
+class _OutputMirror:
+    """Copies one member's output and reports of one attempt."""
 
-    def __init__(
-        self, attempt: Attempt, name: str, generation: int, connector: Connector, post: Callable[[ControlEvent], None]
-    ) -> None:
-        self.name = name
-        self.session: Session | None = None
-        self.trouble = ""  # why its output does not arrive
-        self._attempt, self._generation, self._connector, self._post = attempt, generation, connector, post
-        self._patience = _PATIENCE + _PATIENCE_A_NODE * len(attempt.names)
-        self._arm: Arm | None = None
-        self._offset: float | None = None
-        self._orders: list[tuple[Order, ...]] = []
-        self._watch: PendingCall[None] | None = None
+    def __init__(self, attempt: Attempt, name: str, on_report: Callable[[Attempt, Report], None], post: Post) -> None:
+        self.trouble = ""  # why the output does not arrive
+        self.call: PendingCall[None] | None = None
+        self._attempt = attempt
+        self._name = name
+        self._on_report = on_report
+        self._post = post
         self._position = len(attempt.log(name))
         self._progress = 0.0
         self._has_all = False
-        self._is_started = self._is_greeted = self._is_woken = False
-        self._working, self._closed = threading.Lock(), threading.Event()
 
-    def start(self, last: Report, session: Session | None = None, arm: Arm | None = None) -> None:
-        self._offset, self.session, self._arm = last.offset, session, arm
-        self._is_started = True
-        self._wake()
+    def keep_watching(self, session: Session) -> bool:
+        """Ask for the rest, unless that is under way. Returns whether it has asked."""
+        if self._has_all or (self.call and not self.call.done()):
+            return False
+        try:
+            if self.call:
+                self.call.result()
+        except Exception as error:
+            self.trouble = "" if isinstance(error, Unreachable) else str(error)
+        self.call = session.submit(Watch(self._attempt.where(self._name), self._position), on_event=self._hear)
+        return True
 
-    def tell(self, orders: tuple[Order, ...]) -> None:
-        """They take the place of any that have not been sent yet."""
-        self._orders[:] = [orders]
-        if self._is_started:
-            self._wake()
-
-    def drain(self, since: float, leaving: bool) -> None:
-        """Waits for the rest of the output while it keeps coming, and a moment for a supervisor that is `leaving`."""
-        while (watch := self._watch) and not watch.done():
-            if time.monotonic() > max(since, self._progress) + (
-                _PARTING * leaving if self._has_all else _STALLED_OUTPUT
-            ):
+    def drain(self, since: float) -> None:
+        """Wait for the rest of the output, for as long as it keeps coming."""
+        while self.call and not self.call.done() and not self._has_all:
+            if time.monotonic() > max(since, self._progress) + _STALLED_OUTPUT:
                 return
             time.sleep(0.002)
 
     def close(self) -> None:
+        if self.call and not self.call.done():
+            self.call.cancel()
+
+    def _hear(self, news: News, blob: bytes) -> None:
+        store_news(self._attempt, self._name, news, blob)
+        self._progress = time.monotonic()
+        if news.report:
+            self._on_report(self._attempt, news.report)
+            self._has_all = news.report.state in FINAL
+        else:
+            self._position = news.position + news.count
+            self._post(Signal.OUTPUT)
+
+
+class NodeMirror:
+    """It takes a thread of its own for its work, so that a node that does not answer holds up no other."""
+
+    def __init__(
+        self,
+        name: str,
+        generation: int | None,
+        connector: Connector,
+        post: Post,
+        session: Session | None = None,
+        on_relay: Callable[[str, str], None] | None = None,
+    ) -> None:
+        """`on_relay` is given the supervisor's messages for nodes that it cannot reach itself."""
+        self.name = name
+        self.session = session
+        self.offset: float | None = None  # of the node's clock
+        self._generation = generation
+        self._connector = connector
+        self._post = post
+        self._on_relay = on_relay
+        self._relay: PendingCall[None] | None = None
+        self._following: tuple[Attempt, _OutputMirror | None] | None = None  # no output from a spare
+        self._to_tell: list[Tell] = []
+        self._is_greeted = False
+        self._is_woken = False
+        self._working = threading.Lock()
+        self._closed = threading.Event()
+
+    @property
+    def trouble(self) -> str:
+        """Why the node's output does not arrive."""
+        return self._output.trouble if self._output else ""
+
+    def follow(self, attempt: Attempt, last: Report | None) -> None:
+        """Turn to an attempt. `last` is the node's last known report, or None where it is no member."""
+        if self._output:
+            self._output.close()
+        if last and last.offset is not None:
+            self.offset = last.offset
+        self._following = attempt, _OutputMirror(attempt, self.name, self._report, self._post) if last else None
+
+    def tell(self, tell: Tell) -> None:
+        """Poll the node. This takes the place of any poll that has not been sent yet."""
+        self._to_tell[:] = [tell]
+        self._wake()
+
+    def pass_on(self, line: str) -> None:
+        """Give the node's supervisor a message of another's."""
+        if self._relay and not self._relay.done():
+            self._relay.send(blob=line.encode())
+
+    def drain(self, since: float) -> None:
+        if self._output:
+            self._output.drain(since)
+
+    def close(self) -> None:
         self._closed.set()
         self._wake()
+
+    @property
+    def _output(self) -> _OutputMirror | None:
+        return self._following[1] if self._following else None
 
     def _wake(self) -> None:
         self._is_woken = True
@@ -99,82 +167,56 @@ class NodeMirror:
                 workers.start(self._work)
 
     def _work(self) -> None:
-        """Until there is nothing to do. So a node that is well and silent costs no thread."""
+        """Work until there is nothing to do. So a node that is well and silent costs no thread."""
         pause = 0.0
         while not self._closed.wait(pause):
-            self._is_woken = connected = False
+            self._is_woken = False
+            was_connected = self._is_greeted
             try:
-                if not (self.session and self.session.alive):
-                    if self._is_greeted:
-                        raise Unreachable(self.name, "the connection was lost")
-                    self.session = self._connector.open(self._attempt.run.node(self.name), _CONNECT_SECONDS)
-                connected = True
-                self._serve(self.session)
+                session = self._connect()
+                was_connected = True
+                self._serve(session)
             except Exception as error:  # whatever it is, it is no failure of the job
-                dropped, self._is_greeted = (connected or self._is_greeted) and isinstance(error, Unreachable), False
+                is_dropped = was_connected and isinstance(error, Unreachable)
+                self._is_greeted = False
                 words = error.message if isinstance(error, OrchError) else repr(error)
-                self._post(Missed(self.name, words, not dropped))
-                pause = 0.1 if dropped else min(2 * pause + 0.3, 3.0)
+                self._post(Missed(self.name, words, confirmed=not is_dropped))
+                pause = 0.1 if is_dropped else min(2 * pause + 0.3, 3.0)
                 continue
             self._working.release()
             if not (self._is_woken and self._working.acquire(blocking=False)):
                 return
             pause = 0.0
-        if self._watch and not self._watch.done():
-            self._watch.cancel()
+        if self._output:
+            self._output.close()
+
+    def _connect(self) -> Session:
+        assert self._following
+        if not (self.session and self.session.alive):
+            if self._is_greeted:
+                raise Unreachable(self.name, "the connection was lost")
+            self.session = self._connector.open(self._following[0].run.node(self.name), _CONNECT_SECONDS)
+        return self.session
 
     def _serve(self, session: Session) -> None:
-        if self._offset is None:
-            self._offset = clock_offset(session, measured=False)
-        if self._orders and self._has_all and self._watch and self._watch.done() and self._is_dismissal:
-            self._orders.clear()  # its supervisor has gone already
-        if self._orders or not self._is_greeted:
-            asked = clock.now()
-            report = self._ask_to_arm(session, self._arm) if self._arm else self._poll(session)
-            is_starter, self._arm, self._is_greeted = bool(self._arm), None, True
-            self._keep_watching(session, is_starter, with_next=is_starter and report.state is NodeState.ARMED)
-            self._report(report, asked)
-
-    @property
-    def _is_dismissal(self) -> bool:
-        return [order.do for orders in self._orders for order in orders] == [Verb.LEAVE]
-
-    def _poll(self, session: Session) -> Report:
-        poll = Poll(self._attempt.where(self.name), self._generation, self._orders.pop() if self._orders else ())
-        return session.submit(poll).result(patience=self._patience)
-
-    def _ask_to_arm(self, session: Session, arm: Arm) -> Report:
-        try:
-            return session.submit(arm).result(patience=2 * self._patience)
-        except Unreachable:
-            raise
-        except NodeError as error:
-            self._has_all = True
-            return Report(NodeState.FAILED, problem=Problem(error.message, error.fix))
-
-    def _keep_watching(self, session: Session, is_starter: bool, with_next: bool) -> None:
-        if self._has_all or (self._watch and not self._watch.done()):
+        assert self._following
+        attempt, output = self._following
+        if self.offset is None:
+            self.offset = clock_offset(session, measured=False)
+        if not self._to_tell and self._is_greeted:
             return
-        try:
-            self._watch and self._watch.result()
-        except Exception as error:
-            self.trouble = "" if isinstance(error, Unreachable) else str(error)
-        self._watch = session.submit(
-            Watch(self._attempt.where(self.name), self._position, True, is_starter),
-            on_event=self._hear,
-            with_next=with_next,
-        )
-        self._watch.on_done = lambda: None if session.alive else self._wake()
+        if self._on_relay and not (self._relay and not self._relay.done()):
+            on_relay = self._on_relay
+            self._relay = session.submit(Relay(attempt.run.id, self.name), on_event=lambda event, _: on_relay(*event))
+        if output and output.keep_watching(session) and output.call:
+            output.call.on_done = lambda: None if session.alive else self._wake()
 
-    def _hear(self, news: News, blob: bytes) -> None:
-        store_news(self._attempt, self.name, news, blob)
-        self._progress = time.monotonic()
-        if news.report:
-            self._has_all = news.report.state in FINAL
-            self._report(news.report)
-        else:
-            self._position = news.position + news.count
-            self._post(Signal.OUTPUT)
+        tell = self._to_tell.pop() if self._to_tell else Tell(self.name)
+        poll = Poll(attempt.where(self.name), bool(output), self._generation, tell.orders, tell.wait)
+        polled = session.submit(poll).result(patience=_PATIENCE + _PATIENCE_A_NODE * len(attempt.names))
+        self._is_greeted = True
+        self._report(attempt, polled.report, polled.standing)
 
-    def _report(self, report: Report, asked: float | None = None) -> None:
-        self._post(Reported(self.name, changed(report, offset=self._offset), asked))
+    def _report(self, attempt: Attempt, report: Report | None, standing: Standing | None = None) -> None:
+        timed = replace(report, offset=self.offset) if report else None
+        self._post(Reported(self.name, attempt.number, timed, standing))

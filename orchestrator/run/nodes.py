@@ -1,4 +1,4 @@
-"""The nodes of the next attempt: those of the last, with spares in the ranks of the unfit."""
+"""The nodes of a launch: the members, with spares in the ranks of the unfit, and the spares that stand by."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ from collections.abc import Collection, Mapping
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
-from orchestrator.node.protocol.runs import RESTART, RemoveRun
-from orchestrator.node.supervise import marks
+from orchestrator.node.lifecycle import marks
+from orchestrator.node.protocol.orders import RemoveRun
+from orchestrator.node.protocol.runs import RESTART
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
-from orchestrator.run import fencing, recovery, stop
-from orchestrator.run.records import Attempt, Run
+from orchestrator.run import recovery, stop
+from orchestrator.run.records import Run
 from orchestrator.text import count
 
 _CONNECT_SECONDS = 15.0
-
-
-class Offline(NotReady):
-    """No node answers, so the fault may be this machine's."""
 
 
 class Superseded(NotReady):
@@ -27,16 +24,12 @@ class Superseded(NotReady):
         super().__init__("an `orch down`, or another `orch restart`, came first; nothing was started")
 
 
-class Overtaken(Exception):
-    """The supervisors have made the next attempt by themselves."""
-
-
-def reach(run: Run, connector: Connector, generation: int = 0, failed: Attempt | None = None) -> Outcomes[Session]:
-    """The members, and the spares where one may be needed. `failed` is for a restart that the user has not typed."""
-    members, spares = run.members, run.spares
+def reach(run: Run, connector: Connector, generation: int = 0) -> Outcomes[Session]:
+    """Connect to the members, and to the spares where one may be needed."""
+    members, spares, job = run.members, run.spares, run.cluster.job
     if run.latest.number:
-        return _clear(run, connector, generation, [*members, *spares], failed)
-    if run.cluster.job.nnodes:
+        return _clear(run, connector, generation, [*members, *spares])
+    if job.nnodes or job.restarts:
         return _reach(run, connector, [*members, *spares], None)
     reached = _reach(run, connector, members, None)
     if reached.errors and spares:
@@ -49,11 +42,24 @@ def choose(run: Run, reached: Outcomes[Session], reporter: Reporter, suspects: C
     stand_ins = recovery.replacements(members, run.spares, reached.results, suspects)
     names = [stand_ins.get(name, name) for name in members]
     if missing := {name: reached.errors[name] for name in members if name in reached.errors and name not in stand_ins}:
-        kind = NotReady if reached.results else Offline
         fix = "Add a node with `spare: true` to stand in." if run.latest.number and reached.results else ""
-        raise kind(f"{count(len(missing), 'node')} of {len(members)} cannot be reached", fix, missing.values())
+        raise NotReady(f"{count(len(missing), 'node')} of {len(members)} cannot be reached", fix, missing.values())
     tell_of_stand_ins(stand_ins, reached.errors, reporter)
-    for name in reached.results.keys() - names:
+    return Fleet(reached.results[name] for name in names)
+
+
+def to_stand_by(run: Run, reached: Outcomes[Session], members: Fleet, reporter: Reporter) -> Fleet:
+    """Return the spares that join the run's pool, and hang up on the other nodes that are no members."""
+    job = run.cluster.job
+    others = [name for name in dict.fromkeys([*run.spares, *run.members]) if name not in members.sessions]
+    names = [name for name in others if name in reached.results and job.restarts]
+    if job.nnodes:  # every other node of the inventory is a spare then, and few of them can ever be needed
+        names = names[: job.restarts]
+    elif job.restarts:
+        for name in others:
+            if name in reached.errors and name in run.spares:
+                reporter.warn(f"the spare {name} does not stand by: {reached.errors[name].message}")
+    for name in reached.results.keys() - {*names, *members.sessions}:
         reached.results[name].close()
     return Fleet(reached.results[name] for name in names)
 
@@ -72,22 +78,14 @@ def _reach(run: Run, connector: Connector, names: list[str], timeout: float | No
     return reached
 
 
-def _clear(
-    run: Run, connector: Connector, generation: int, names: list[str], failed: Attempt | None
-) -> Outcomes[Session]:
+def _clear(run: Run, connector: Connector, generation: int, names: list[str]) -> Outcomes[Session]:
     """Ends what is left of earlier attempts, also on a node that is back but will not be used again."""
-    reached, latest = _reach(run, connector, names, _CONNECT_SECONDS), failed or run.latest
+    reached, latest = _reach(run, connector, names, _CONNECT_SECONDS), run.latest
     held = Fleet(reached.results.values()).each(
         lambda session: session.ask(stop.request(latest, session.name, generation, RESTART))
     )
     if any(marks.forbids(answer.mark, generation) for answer in held.results.values()):
         raise Superseded
-    if failed and fencing.is_overtaken(failed.number, held.results, generation):
-        raise Overtaken
-    if failed and fencing.may_be_overtaken(failed.states(), held.results):
-        problems = [error for name, error in (reached.errors | held.errors).items() if name in failed.names]
-        kind = NotReady if held.results else Offline
-        raise kind("no node of the last attempt can be asked whether it has restarted by itself", "", problems)
     return Outcomes({name: reached.results[name] for name in held.results}, reached.errors | held.errors)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from orchestrator.errors import NotReady, OrchError
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
+from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.runs import NodeState, Report
 from orchestrator.run import overrides, states
 from orchestrator.run.explain import ALONE, ALONE_FIX
@@ -24,24 +27,20 @@ _SLOW_TO_JOIN = 180.0
 
 
 class Notices:
-    def __init__(
-        self,
-        attempt: Attempt,
-        mirrors: Mapping[str, NodeMirror],
-        reporter: Reporter,
-        on_stall: Callable[[str], None] = lambda words: None,
-    ) -> None:
-        self._on_stall = on_stall
+    def __init__(self, attempt: Attempt, mirrors: Mapping[str, NodeMirror], reporter: Reporter) -> None:
         self._attempt, self._mirrors, self._reporter = attempt, mirrors, reporter
         self._job, self._id = attempt.run.cluster.job, attempt.run.id
         self._said: dict[str, set[str]] = {}
         self._silence_began, self._silence_limit = -1.0, 0.0
         self._first_missed = float("inf")
+        self._spares: tuple[str, ...] = ()
 
     def review(self, view: AttemptView, now: float) -> None:
         reports = view.reports
         self._of_contact(view, now)
         self._of_disks(reports)
+        for note in self._new("notes", (note for report in reports.values() for note in report.notes)):
+            self._reporter.note(note)
         if states.run_state(reports) is RunState.RUNNING:
             self._of_gang(reports, now)
             self._of_early_exits(reports)
@@ -49,6 +48,19 @@ class Notices:
             self._of_collectives(reports)
         self._of_overrides(reports)
         self._of_training_alone(reports)
+
+    def review_pool(self, standings: Mapping[str, Standing], run: Standing) -> None:
+        """Warn of trouble that a supervisor has outside its attempt, such as a webhook that does not answer."""
+        self._spares = run.spares
+        for name in self._new("trouble", (name for name, told in standings.items() if told.trouble)):
+            self._reporter.warn(
+                f"{name}: orch has trouble of its own there ({standings[name].trouble}); the job goes on"
+            )
+
+    def cannot_take_back(self, node: str, error: OrchError) -> None:
+        cause = error.problems[0] if isinstance(error, NotReady) and error.problems else error
+        if self._new("take back", [node]):
+            self._reporter.warn(f"{node} cannot be taken back into the run's pool: {cause.message}", cause.fix)
 
     def _new(self, topic: str, names: Iterable[str], *, back: str = "") -> list[str]:
         """Those of which `topic` has not been said yet. `back` is said of those of which it is true no more."""
@@ -104,6 +116,9 @@ class Notices:
     def _rule(self) -> str:
         if self._job.peer_timeout is None:
             return f"peer_timeout is off, so the run goes on until `orch down {self._id}`."
+        if self._spares and any(report.leased for report in self._attempt.states().values()):
+            limit = replace(self._attempt.run.rules, has_spares=True).replace_after
+            return f"A spare takes its place if that lasts {duration(limit)}."
         unless = "" if any(report.leased for report in self._attempt.states().values()) else " with no output"
         return f"The run stops if that lasts {duration(self._job.peer_timeout)}{unless} (peer_timeout)."
 
@@ -153,8 +168,6 @@ class Notices:
             rule = f"The run stops at {duration(limit)} (collective_timeout)." if limit else "That alone stops nothing."
             words = states.stall_in_words(stall)
             self._reporter.warn(words, f"{rule} `orch stacks {self._id}` shows where every rank stands.")
-            if not was_stalled:
-                self._on_stall(f"has {words}")
         elif not stall and was_stalled:
             del self._said["stall"]
             self._reporter.note("The stall is over.")

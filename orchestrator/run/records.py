@@ -19,16 +19,19 @@ from orchestrator.errors import OrchError, Unreachable
 from orchestrator.inventory import workdir
 from orchestrator.inventory.model import Cluster, Job, Node
 from orchestrator.node.frozen import frozen
-from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Rules, Sequel, Stacks, Where
+from orchestrator.node.protocol.orders import Standing
+from orchestrator.node.protocol.rules import Rules, Timings
+from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Stacks, Where
 from orchestrator.node.protocol.samples import Sample
 from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.plan.model import Plan
-from orchestrator.run import states
+from orchestrator.run import standing, states
 from orchestrator.run.states import Reports
 from orchestrator.run.storage import Chunk, locked, store_of, try_lock
 
 T = TypeVar("T")
 _UNSAVED_BYTES = 1 << 18
+_TIME_SCALE = "ORCH_TEST_TIME_SCALE"  # for tests; see docs/testing.md
 
 
 @frozen
@@ -81,7 +84,7 @@ class CodeRecord:
 class ControllerRecord:
     mode: str  # attached or background
     pid: int
-    last_attempt: int
+    first_attempt: int = 0  # of its launch
 
 
 class Attempt:
@@ -113,12 +116,12 @@ class Attempt:
         return self.read("plan", Plan)
 
     def refusal(self) -> Problem | None:
-        """What kept, or keeps, the next attempt from starting."""
+        """Return what kept a queued run, or an earlier release's next attempt, from starting."""
         return self.read("refusal", Problem)
 
     @property
     def is_restarting(self) -> bool:
-        """A controller has judged it, and has set out to make another."""
+        """True where an earlier release's controller had set out to make another attempt."""
         return self.read("restarting", dict[str, str]) is not None
 
     def where(self, node: str) -> Where:
@@ -172,9 +175,7 @@ class Attempt:
         return [
             name
             for name, report in self.states().items()
-            if report.state not in FINAL
-            or report.sequel is Sequel.POSSIBLE
-            or (logs and len(self.log(name)) < report.entries + bool(report.gap))
+            if report.state not in FINAL or (logs and len(self.log(name)) < report.entries + bool(report.gap))
         ]
 
     def remove(self) -> None:
@@ -236,8 +237,29 @@ class Run:
     @property
     def rules(self) -> Rules:
         job = self.cluster.job
-        rules = Rules(job.peer_timeout, job.hang_timeout, job.stop_grace, time_limit=job.time_limit)
-        return replace(rules, collective_timeout=job.collective_timeout, notifies=bool(job.notify))
+        return Rules(
+            peer_timeout=job.peer_timeout,
+            hang_timeout=job.hang_timeout,
+            stop_grace=job.stop_grace,
+            collective_timeout=job.collective_timeout,
+            time_limit=job.time_limit,
+            timings=Timings().scaled(float(os.environ.get(_TIME_SCALE, 1))),
+        )
+
+    def standing(self) -> Standing:
+        """Return how the run stood when its nodes were last asked. An earlier release recorded none."""
+        with suppress(files.Damaged):  # the nodes will tell it again
+            return self.store.read(self.path / "standing.json", Standing) or Standing()
+        return Standing()
+
+    def save_standing(self, news: Standing) -> None:
+        """Record the run's standing, unless a later one is on record. Any number of commands may do so at once."""
+        with locked(self.path):
+            known = self.standing()
+            is_stale = (news.generation, news.attempt) < (known.generation, known.attempt)
+            is_settled = news.generation == known.generation and standing.is_final(known) and not news.ending
+            if news != known and not is_stale and not is_settled:
+                self.store.write(self.path / "standing.json", news)
 
     @property
     def has_own_folder(self) -> bool:

@@ -1,4 +1,4 @@
-"""What failures say about the next attempt: whether it is worth making, and on which nodes. Pure."""
+"""Which nodes a launch by hand takes: `up`, or `restart` after a failure. Pure."""
 
 from __future__ import annotations
 
@@ -7,13 +7,6 @@ from collections.abc import Collection, Sequence
 from orchestrator.failures.model import Verdict
 
 LOST = "node-lost"
-
-
-def hopeless(verdict: Verdict | None, before: Verdict | None) -> bool:
-    """Every node has failed twice with the same error."""
-    if not verdict or not before:
-        return False
-    return verdict.everywhere and before.everywhere and (verdict.kind, verdict.cause) == (before.kind, before.cause)
 
 
 def has_hardware_fault(verdict: Verdict) -> bool:

@@ -9,8 +9,9 @@ from math import inf
 
 from orchestrator.errors import InputError, NotReady
 from orchestrator.inventory.load import load
-from orchestrator.node.protocol.runs import RESTART, Holdings, ListRuns, NodeState, Report
-from orchestrator.node.supervise import marks
+from orchestrator.node.lifecycle import marks
+from orchestrator.node.protocol.orders import Holdings, ListRuns
+from orchestrator.node.protocol.runs import RESTART, NodeState, Report
 from orchestrator.remote.fleet import Outcomes
 from orchestrator.run import adoption, explain, fencing, nodes, recovery, start, states, stop
 from orchestrator.run.contact import Contact

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field
 
 from orchestrator.node.frozen import frozen
+from orchestrator.node.lifecycle import turns
 from orchestrator.node.protocol.runs import Occupancy
-from orchestrator.node.supervise import turns
 from orchestrator.run import recovery
 
 Shares = dict[str, tuple[int, ...]]  # GPU indexes by node

@@ -1,4 +1,4 @@
-"""`orch up`, and what it shares with `orch restart`: attempt after attempt, until the run ends or the caller leaves."""
+"""`orch up`, and what it shares with `orch restart`: a launch, and then staying for as long as the user does."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.access import Access
 from orchestrator.remote.commands import secret_values
 from orchestrator.remote.connector import Connector
-from orchestrator.run import adoption, background, nodes, notify
-from orchestrator.run.attempts import make_attempts
-from orchestrator.run.control import Control, Phase
+from orchestrator.run import adoption, background, launch, nodes, notify
+from orchestrator.run.control import Phase
 from orchestrator.run.controller import Controller
 from orchestrator.run.follow import as_mirrored, with_warnings
+from orchestrator.run.launch import Launched, Launcher
 from orchestrator.run.lines import Block
 from orchestrator.run.logs import LogReader
 from orchestrator.run.options import LaunchOptions
@@ -169,50 +169,64 @@ def check(job: Job, has_code: bool = False) -> None:
 
 
 def control(run: Run, generation: int, connector: Connector, options: LaunchOptions, caller: Caller) -> Status:
-    """The status is that of this controller's own last attempt, whatever another has started since."""
+    """Launch the run, and stay with it for as long as the caller does.
+
+    The status is that of this controller's own last attempt, whatever another has started since.
+    """
     last, lock = run.latest.number, run.take_control(patience=15.0)
     if lock is None:
         raise NotReady(f"run {run.id} has another controller on this machine", "Resume or end that `orch` first.")
     first = max(last, run.latest.number) + 1
-    machine = Control(run.rules, first, first + run.cluster.job.restarts, spares=len(run.spares))
-    controller, done = Controller(run, machine, generation, connector, caller.reporter), threading.Event()
-    controller.leave, handed_over = caller.leave, False
-    showing = threading.Thread(target=_show, args=(controller, caller, done), daemon=True)
+    launcher = Launcher(run, first, generation, options, connector, caller.reporter, caller.leave)
     try:
-        run.introduce(ControllerRecord("attached", os.getpid(), machine.last_attempt))
+        run.introduce(ControllerRecord("attached", os.getpid(), first_attempt=first))
+        try:
+            launched = launch.launch(launcher)
+        except GoesOnWaiting:
+            background.hand_over(launcher, None, lock, caller.typed)
+            return status(run)
+        controller = _attend(launched, connector, caller)
+        if controller.machine.phase is Phase.LEFT and controller.machine.standing.restarts_left:
+            background.hand_over(launcher, launched.pool, lock, caller.typed)
+    finally:
+        os.close(lock)
+    if controller.interrupts:
+        raise Interrupted(run)
+    return status(run, None if controller.machine.phase is Phase.LEFT else controller.attempt)
+
+
+def _attend(launched: Launched, connector: Connector, caller: Caller) -> Controller:
+    """Follow the run and show its output, until it has ended or the caller leaves."""
+    run, done = launched.attempt.run, threading.Event()
+    controller = Controller(run, connector, caller.reporter, launched.pool)
+    controller.leave = caller.leave
+    showing = threading.Thread(target=_show, args=(controller, launched.attempt.number, caller, done), daemon=True)
+    try:
         showing.start()
-        make_attempts(controller, options)
-        if machine.phase is Phase.LEFT and machine.number < machine.last_attempt:
-            background.hand_over(controller, lock, options, caller.typed)
-    except GoesOnWaiting:
-        background.hand_over(controller, lock, options, caller.typed, waiting=True)
-        handed_over = True
+        launch.await_start(controller, launched, caller.reporter)
+        controller.stay()
     except KeyboardInterrupt:
-        if controller.attempt.number < first:
-            raise
-        if controller.interrupts < 2:  # it came while this thread was not waiting for the controller
+        if controller.interrupts < 2:  # it came while the controller was not waiting for the nodes
             controller.interrupt()
-            controller.wait_for(Phase.PREPARING, Phase.JUDGING)
+            controller.stay()
     finally:
         controller.close()
         if controller.interrupts:
-            run.mark_down(machine.number)
-        os.close(lock)
+            run.mark_down(controller.attempt.number)
         done.set()
         controller.output_ready.set()
         with suppress(RuntimeError):  # it may not have been started
             showing.join(2.0)
-    if controller.interrupts:
-        raise Interrupted(run)
-    showing.join()
-    return status(run, None if handed_over or machine.phase is Phase.LEFT else controller.attempt)
+    if not controller.interrupts:
+        showing.join()
+    return controller
 
 
-def _show(controller: Controller, caller: Caller, done: threading.Event) -> None:
+def _show(controller: Controller, first_attempt: int, caller: Caller, done: threading.Event) -> None:
     if not caller.show:
         return
     reader = LogReader(controller.run, bars=True)
-    reader.skip_earlier_attempts(controller.since)
+    reader.skip_earlier_attempts(first_attempt)
     try:
         for block in with_warnings(controller.run, as_mirrored(reader, controller.output_ready, done), caller.reporter):
             try:

@@ -9,7 +9,7 @@ from enum import Enum
 from math import inf
 
 from orchestrator.node.protocol.ranks import Stall, Straggler
-from orchestrator.node.protocol.runs import ACTIVE, FINAL, Cause, NodeState, Reason, Report, Sequel
+from orchestrator.node.protocol.runs import ACTIVE, FINAL, Cause, NodeState, Reason, Report
 from orchestrator.text import duration
 
 Reports = Mapping[str, Report]  # by node, in rank order
@@ -33,31 +33,18 @@ def updated(old: Report, new: Report) -> Report:
     stale = old.state in ACTIVE and new.state in ACTIVE and (new.clock or inf) < (old.clock or 0)
     demoted = old.state is NodeState.SUCCEEDED and new.state is not old.state
     rebooted = old.rebooted or new.rebooted or bool(new.lost and old.boot and new.boot not in ("", old.boot))
-    if old.state in FINAL and old.sequel is Sequel.POSSIBLE and (new.absent or new.lost):
-        new = replace(old, sequel=Sequel.NONE, unreachable="")
-    elif stale or demoted or (old.state in FINAL and (new.state not in FINAL or new.absent)):
+    is_not_begun = new.state is NodeState.ARMING and new.clock is None and old.state is not NodeState.UNKNOWN
+    if is_not_begun or stale or demoted or (old.state in FINAL and (new.state not in FINAL or new.absent)):
         new = old
     elif new.state is NodeState.UNKNOWN and (new.frozen or new.absent) and not new.unreachable:  # it tells nothing else
         known = replace(old, state=new.state, unreachable="")
         new = replace(known, frozen=new.frozen, lost=new.lost, absent=new.absent, processes=new.processes)
     rebooted &= new.lost
-    if old.state in FINAL and old.sequel is not Sequel.POSSIBLE and new.sequel not in (old.sequel, Sequel.BEGUN):
-        new = old
     return new if (new.offset, new.rebooted) == (offset, rebooted) else replace(new, offset=offset, rebooted=rebooted)
 
 
 def unreachable(last: Report, reason: str) -> Report:
     return last if last.state in FINAL else replace(last, state=NodeState.UNKNOWN, unreachable=reason)
-
-
-def has_sequel(reports: Reports) -> bool:
-    return any(report.sequel is Sequel.BEGUN for report in reports.values())
-
-
-def may_have_sequel(reports: Reports) -> bool:
-    """As far as is known, no node has ruled out a restart in place."""
-    sequels = {report.sequel for report in reports.values() if report.state in FINAL or report.lost}
-    return Sequel.BEGUN in sequels or sequels == {Sequel.POSSIBLE}
 
 
 def moment(report: Report, time: float | None) -> float | None:

@@ -9,10 +9,11 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.node.frozen import frozen
+from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
-from orchestrator.run import overrides, states
-from orchestrator.run.records import Attempt, QueueRecord, Run
+from orchestrator.run import overrides, standing, states
+from orchestrator.run.records import Attempt, ControllerRecord, QueueRecord, Run
 from orchestrator.run.states import RunState
 from orchestrator.text import count, decode, duration
 
@@ -75,6 +76,7 @@ class Status:
     straggler: Straggler | None = None
     checkpoint: CheckpointStatus | None = None  # the last that is safe
     training_share: float | None = None  # of the time since the first attempt began, from 0 to 1
+    spares: tuple[str, ...] = ()  # those that stand by
 
     @property
     def live(self) -> bool:
@@ -95,26 +97,25 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     attempt = ended_attempt or run.latest
     reports = attempt.states()
     state, down = states.run_state(reports), run.is_down(attempt.number)
-    note, queue = "", run.queue()
+    note, queue, told = "", run.queue(), run.standing()
     if not reports and queue:
         state, note = _in_queue(queue, bool(controller), down, attempt.refusal())
     elif not reports and (down or not controller):  # it ended before it recorded an attempt
         state = RunState.STOPPED if down else RunState.UNKNOWN
-    elif state is RunState.FAILED and down and attempt.is_restarting:
-        state = RunState.STOPPED
-    elif state is RunState.FAILED and controller and attempt.number < controller.last_attempt:
+    elif state is RunState.FAILED and _is_relaunching(controller, attempt):
         state = RunState.RESTARTING
-    elif state is RunState.FAILED and not (ended_attempt or down) and states.may_have_sequel(reports):
+    elif state is RunState.FAILED and (standing.was_stopped_between_attempts(told) or down and attempt.is_restarting):
+        state = RunState.STOPPED
+    elif state not in LIVE and told.is_live and told.attempt > attempt.number and not ended_attempt:
+        state = RunState.RESTARTING
+    elif state is RunState.FAILED and not (ended_attempt or down) and _will_restart(told, controller, attempt):
         state = RunState.RESTARTING
     missed = states.most_missed(reports) if state in LIVE else []
     nodes = tuple(_node_status(name, report, name in missed) for name, report in reports.items())
     ends = [end for report in reports.values() if (end := states.moment(report, report.ended))]
     ended = None if state in LIVE or state is RunState.UNKNOWN else max(ends, default=attempt.created)
-    refusal = attempt.refusal() if state in (RunState.FAILED, RunState.RESTARTING) else None
-    if refusal:
-        note = f"{refusal.message}. {refusal.fix}".strip()
-    elif state is RunState.FAILED and (why := max((report.gave_up for report in reports.values()), default="")):
-        note = f"Not restarting: {why}."
+    if state in (RunState.FAILED, RunState.RESTARTING) and (obstacle := what_keeps_from_restarting(attempt)):
+        note = obstacle
     elif state is RunState.RESTARTING and queue and queue.waits_for:
         note = f"It waits for {queue.waits_for}."
     elif state is RunState.STOPPED and (cause := states.first_cause(reports)) and cause.kind is Reason.TIME_LIMIT:
@@ -131,7 +132,34 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     share = (
         _training_share(every, run, (earlier or [attempt])[0].created, ended) if state is not RunState.UNKNOWN else None
     )
-    return replace(now, checkpoint=_checkpoint(every), training_share=share)
+    spares = told.spares if state in LIVE else ()
+    return replace(now, checkpoint=_checkpoint(every), training_share=share, spares=spares)
+
+
+def _is_relaunching(controller: ControllerRecord | None, attempt: Attempt) -> bool:
+    """True while an `orch restart` on this machine prepares its first attempt."""
+    return controller is not None and controller.first_attempt > attempt.number
+
+
+def _will_restart(told: Standing, controller: ControllerRecord | None, attempt: Attempt) -> bool:
+    """True if some supervisor goes on with the run, or a controller here is about to start new ones."""
+    if standing.leads_on_from(told, attempt.number):
+        return True
+    return controller is not None and told.restarts_left > 0 and not told.ending
+
+
+def what_keeps_from_restarting(attempt: Attempt) -> str:
+    """Return why no attempt follows this one, or none yet, though a restart was left."""
+    if refusal := attempt.refusal():
+        return f"{refusal.message}. {refusal.fix}".strip()
+    told = attempt.run.standing()
+    if told.attempt == attempt.number and told.ending:
+        reason = told.ending.reason
+    elif told.attempt == attempt.number and told.waits_for:
+        return f"Cannot restart yet: {told.waits_for}."
+    else:
+        reason = max((report.gave_up for report in attempt.states().values()), default="")
+    return f"Not restarting: {reason}." if reason else ""
 
 
 def _training_share(attempts: list[dict[str, Report]], run: Run, began: float, ended: float | None) -> float | None:
@@ -194,7 +222,7 @@ def _note(report: Report, missed: bool) -> str:
     if report.problem:
         return report.problem.message
     if report.paused:
-        return "it stood still, and is paused until it knows that the run goes on"
+        return "the job is paused, as this node does not hear all the others"
     if report.copier_trouble and report.state is NodeState.RUNNING:
         return f"checkpoints are not being copied: {report.copier_trouble}"
     if missed:

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from orchestrator.errors import NodeError, OrchError
 from orchestrator.hosts import fold
-from orchestrator.node.protocol.runs import DOWN, Cause, Holdings, Stop
-from orchestrator.node.supervise import marks
+from orchestrator.node.lifecycle import marks
+from orchestrator.node.protocol.orders import Holdings, Stop
+from orchestrator.node.protocol.runs import DOWN, Cause
 from orchestrator.remote.fleet import Outcomes
 from orchestrator.run import adoption, fencing
 from orchestrator.run.contact import Contact

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import inf
 
-from orchestrator.node.protocol.runs import ACTIVE, FINAL, Cause, Report, Rules, Sequel
+from orchestrator.node.protocol.rules import Rules
+from orchestrator.node.protocol.runs import FINAL, Cause, Report
 from orchestrator.run import states
 
 _LAST_CHANCE = 2.0
@@ -21,16 +22,13 @@ class Absence:
 
 def time_to_hear_all(rules: Rules) -> float:
     """After this machine was away, its way to one node may come back this much later than that to another."""
-    return min(max(rules.silence_limit, 15.0), 60.0)
+    return min(rules.patience, rules.timings.replace_after)
 
 
 class AttemptView:
     def __init__(self, reports: states.Reports, rules: Rules, now: float) -> None:
         self.reports = dict(reports)
         self.absent: dict[str, Absence] = {}
-        self.heard = dict.fromkeys(reports, now)  # when each report came
-        self.alive: dict[str, float] = {}  # a moment at which each was alive and not stopping
-        self.stopped: dict[str, float] = {}  # a moment by which each had begun to stop
         self.changes = 0  # of the reports, other than their clocks
         self.last_output = now
         self.returned = -inf  # when this machine, or its way to some node, last came back
@@ -47,22 +45,17 @@ class AttemptView:
         awaited = any(self.reports[name].state not in FINAL for name in self.absent)
         return self.returned + time_to_hear_all(self._rules) if awaited else -inf
 
-    def hear(self, name: str, report: Report, asked: float | None, now: float) -> bool:
-        """`asked` is when the request that it answers was sent. Returns whether there is anything to decide."""
+    def hear(self, name: str, report: Report, now: float) -> bool:
+        """Take a node's report. Returns whether there is anything to decide."""
         old = self.reports[name]
         new = self.reports[name] = states.updated(old, report)
-        self.changes += {**vars(new), "clock": None} != {**vars(old), "clock": None}
-        if new.clock != old.clock:
-            self.heard[name] = now
-        if new.stopped_at is not None:
-            self.stopped.setdefault(name, now)
-        elif asked is not None and report.state in ACTIVE:
-            self.alive[name] = asked
+        if {**vars(new), "clock": None} != {**vars(old), "clock": None}:
+            self.changes += 1
         absence = self.absent.pop(name, None)
         if absence and absence.confirmed:
             self.returned = now
         changed = (new.state, new.paused, new.processes) != (old.state, old.paused, old.processes)
-        return bool(absence) or changed or new.sequel is Sequel.BEGUN
+        return bool(absence) or changed
 
     def miss(self, name: str, reason: str, confirmed: bool, now: float) -> None:
         self.absent[name] = Absence(self.absent[name].since if name in self.absent else now, reason, confirmed)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import random
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import NodeError, NotReady
+from orchestrator.events import Reporter
 from orchestrator.hardware.survey import try_gather
 from orchestrator.hosts import fold
-from orchestrator.node.protocol.runs import ClaimGpus, Occupancy, StandInLine, Ticket
-from orchestrator.node.supervise import marks
+from orchestrator.node.lifecycle import marks
+from orchestrator.node.protocol.runs import ClaimGpus, LeaveLine, Occupancy, StandInLine, Ticket
 from orchestrator.plan import gpus
 from orchestrator.plan.settings import Member
+from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
 from orchestrator.run import fencing, nodes, sharing
 from orchestrator.run.contact import Contact
-from orchestrator.run.controller import Controller
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records import QueueRecord, Run
 from orchestrator.run.sharing import Shares, Want
@@ -40,15 +42,30 @@ class NeverStarts(nodes.Superseded):
 
 
 class Wait:
-    def __init__(self, controller: Controller, options: LaunchOptions, reached: Outcomes[Session]) -> None:
-        self._controller, self._options, self._run = controller, options, controller.run
+    def __init__(
+        self,
+        run: Run,
+        generation: int,
+        options: LaunchOptions,
+        connector: Connector,
+        reporter: Reporter,
+        leave: threading.Event,
+        reached: Outcomes[Session],
+    ) -> None:
+        self._run = run
+        self._generation = generation
+        self._options = options
+        self._connector = connector
+        self._reporter = reporter
+        self._leave = leave
         self._sessions: dict[str, Session] = {}
         self._errors = dict(reached.errors)
         self._usable: Shares = {}
         self._machines: dict[str, object] = {}
         self._is_first = not self._run.latest.number
+        self._since = run.latest.number + 1
         self._after = options.after if self._is_first else None
-        self._contact = Contact(controller.connector.access)
+        self._contact = Contact(connector.access)
         self._said = ""
         self._inspect(reached.results.values())
 
@@ -79,8 +96,12 @@ class Wait:
                 self._reconnect()
                 reconnected = time.monotonic()
             time.sleep(_PAUSE * (0.5 + random.random()) / (1 if options.queue else 3))
-            if run.is_down(self._controller.since - self._is_first):
+            if run.is_down(0 if self._is_first else self._since):
                 raise nodes.Superseded
+
+    def reached(self) -> Outcomes[Session]:
+        """Return the nodes that answer now, and what is wrong with the others."""
+        return Outcomes(dict(self._sessions), dict(self._errors))
 
     def close(self) -> None:
         self._contact.__exit__()
@@ -92,7 +113,7 @@ class Wait:
 
     def _inspect(self, sessions: Iterable[Session]) -> None:
         fleet, job = Fleet(sessions), replace(self._run.cluster.job, container=None, gpus=None)
-        found = try_gather(fleet, job, self._controller.reporter)
+        found = try_gather(fleet, job, self._reporter)
         self._errors |= found.errors
         for name, facts in found.results.items():
             member = Member(fleet[name].node, job, facts, {})
@@ -102,10 +123,10 @@ class Wait:
 
     def _reconnect(self) -> None:
         self._contact.__exit__()
-        self._contact = Contact(self._controller.connector.access)
+        self._contact = Contact(self._connector.access)
         lost = [node for node in self._run.cluster.nodes if node.name in self._errors]
         if lost:
-            self._inspect(self._controller.connector.try_connect(lost, _PATIENCE).results.values())
+            self._inspect(self._connector.try_connect(lost, _PATIENCE).results.values())
 
     def _stand(self, want: Want, waited_on: Shares) -> dict[str, Occupancy]:
         """A ticket for no GPU holds nobody up, and still lets others see the run."""
@@ -120,7 +141,7 @@ class Wait:
         for name in answers.errors:
             self._sessions.pop(name).close()
             del self._usable[name]
-        if any(marks.forbids(seen.mark, self._controller.generation) for seen in answers.results.values()):
+        if any(marks.forbids(seen.mark, self._generation) for seen in answers.results.values()):
             raise nodes.Superseded
         return answers.results
 
@@ -138,9 +159,9 @@ class Wait:
         if self._is_first and run.cluster.job.nnodes:
             names = [node.name for node in run.cluster.nodes if node.name in shares]
         else:
-            nodes.tell_of_stand_ins(dict(zip(run.members, names, strict=True)), self._errors, self._controller.reporter)
-        for name in self._sessions.keys() - shares.keys():
-            self._sessions[name].close()
+            nodes.tell_of_stand_ins(dict(zip(run.members, names, strict=True)), self._errors, self._reporter)
+        others = Fleet(session for name, session in self._sessions.items() if name not in shares)
+        others.each(lambda session: session.ask(LeaveLine()))
         if run.queue():
             run.note_queue(QueueRecord())
         return Fleet(self._sessions[name] for name in names)
@@ -167,9 +188,9 @@ class Wait:
         if waits_for != self._said:
             self._said = waits_for
             with suppress(OSError):
-                self._controller.reporter.note(f"{self._run.title} waits for {waits_for}.")
+                self._reporter.note(f"{self._run.title} waits for {waits_for}.")
         self._run.note_queue(QueueRecord(waits_for))
-        if self._controller.leave.is_set():
+        if self._leave.is_set():
             raise GoesOnWaiting
 
     def _obstacles(self, want: Want, waited_on: Shares, seen: dict[str, Occupancy]) -> str:
@@ -198,8 +219,9 @@ class Wait:
         asked = _listed(want.gpus) if isinstance(want.gpus, tuple) else count(want.gpus or 0, "GPU")
         needs = count(len(want.members), "node") + (f" with {asked}" if want.gpus else "")
         fix = "Lower `gpus` or `nnodes`, or choose other nodes." if unfit else ""
-        kind = NotReady if self._usable else nodes.Offline
-        return kind(f"the job needs {needs}, and only {len(fit)} can serve", fix, [*problems, *self._errors.values()])
+        return NotReady(
+            f"the job needs {needs}, and only {len(fit)} can serve", fix, [*problems, *self._errors.values()]
+        )
 
 
 def _listed(indexes: tuple[int, ...]) -> str:

@@ -2,7 +2,8 @@ from dataclasses import field
 from typing import Any
 
 from orchestrator.node.frozen import frozen
-from orchestrator.node.protocol.runs import Again
+from orchestrator.node.protocol.checkpoints import Copying
+from orchestrator.node.protocol.recipes import LaterCommands
 
 
 @frozen
@@ -10,8 +11,10 @@ class Launch:
     command: str | tuple[str, ...]  # shell text or an argument vector; empty where the job has no command
     env: dict[str, str] = field(default_factory=dict, repr=False)  # on top of the plan's; never stored
     secrets: tuple[str, ...] = ()  # the names in `env` whose values are masked in the output
-    again: Again | None = Again()  # None where the nodes cannot make a later attempt by themselves
-    copying: Any = None  # for the copier of checkpoints
+    later_commands: dict[int, LaterCommands] = field(default_factory=dict)  # this and the next are as in a `Recipe`
+    required_paths: tuple[tuple[str, str], ...] = ()
+    copying: Copying | None = None  # for the copier of checkpoints
+    probed: dict[str, Any] = field(default_factory=dict)  # the answers to a template's probes
 
 
 @frozen

@@ -40,6 +40,7 @@ def prepare(
     dry_run: bool = False,
     reporter: Reporter = QUIET,
     lineage: Lineage | None = None,
+    has_spares: bool = False,
 ) -> dict[str, Launch]:
     """Each node's launch, by name in rank order. A dry run changes nothing on the nodes."""
     launches = {node.name: Launch(job.command or "") for node in plan.nodes}
@@ -49,12 +50,37 @@ def prepare(
     if job.template:
         from orchestrator.templates.templated import Preparation
 
-        launches = Preparation(planned, job, plan, attempt, dry_run, reporter, lineage).launches()
+        launches = Preparation(planned, job, plan, attempt, dry_run, reporter, lineage).launches(has_spares)
     if job.checkpoints:
         from orchestrator.transfer import checkpoints
 
         found, copying = checkpoints.of_job(planned, job, plan, attempt == 1, dry_run, reporter)
         for name, launch in launches.items():
-            env, again = launch.env | {"ORCH_CHECKPOINT": found.get(name, "")}, launch.again if copying else None
-            launches[name] = replace(launch, env=env, again=again, copying=copying.get(name))
+            env = launch.env | {"ORCH_CHECKPOINT": found.get(name, "")}
+            launches[name] = replace(launch, env=env, copying=copying.get(name))
+    return launches
+
+
+def for_spares(
+    spares: Fleet,
+    job: Job,
+    pool_plan: Plan,
+    members: Fleet,
+    plan: Plan,
+    of_members: dict[str, Launch],
+    reporter: Reporter,
+) -> dict[str, Launch]:
+    """Each spare's launch, after the model of rank 0's. It raises where a spare lacks something that the job needs."""
+    model = of_members[plan.nodes[0].name]
+    launches = dict.fromkeys(spares.sessions, replace(model, copying=None))
+    if job.template:
+        from orchestrator.templates.templated import Preparation
+
+        preparation = Preparation(spares, job, plan, attempt=1, dry_run=False, reporter=reporter, lineage=None)
+        launches = preparation.for_spares(pool_plan, members, model)
+    if job.checkpoints and model.copying:
+        from orchestrator.transfer import checkpoints
+
+        copying = checkpoints.of_spares(spares, job, checkpoints.folders_of_job(spares, job, reporter), model.copying)
+        launches = {name: replace(launch, copying=copying[name]) for name, launch in launches.items()}
     return launches

@@ -1,27 +1,24 @@
 """Prepares a job that has a template: look at the nodes, check, find the checkpoint, render."""
 
-import posixpath
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from orchestrator.errors import InputError, NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
-from orchestrator.node.protocol.runs import ATTEMPT, STEP, Again
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.templates import paths, probes, request
+from orchestrator.templates import later, paths, probes, request
 from orchestrator.templates.expressions import as_text
 from orchestrator.templates.model import Launch, Lineage
 from orchestrator.templates.render import TemplateScope, plan_values
 from orchestrator.templates.template import Template
 from orchestrator.text import count
-from orchestrator.transfer import disks, sameness, sync
-from orchestrator.transfer.checkpoints import Folders, require_volume
+from orchestrator.transfer import checkpoints, disks, sameness, sync
+from orchestrator.transfer.checkpoints import Folders
 from orchestrator.transfer.disks import Disk
 from orchestrator.transfer.resume import Resume
 from orchestrator.transfer.sameness import Training
@@ -49,6 +46,14 @@ def _training(asked: request.TemplateRequest, scope: TemplateScope) -> Training:
     return sameness.essentials({name: " ".join(map(as_text, value)) for name, value in lists.items()})
 
 
+def _required_paths(wanted: list[paths.Mention], disk: Disk | None) -> tuple[tuple[str, str], ...]:
+    """Return the inputs that a node has now, and must still have at a restart, each with what to say if it has not."""
+    if not disk:
+        return ()
+    inputs = [each for each in wanted if each.param.type != "output" and each.path in disk.present]
+    return tuple((disk.absolute(each.path), f"params.{each.param.name}: there is no {each.path}") for each in inputs)
+
+
 @dataclass
 class Preparation:
     fleet: Fleet
@@ -59,7 +64,7 @@ class Preparation:
     reporter: Reporter
     lineage: Lineage | None
 
-    def launches(self) -> dict[str, Launch]:
+    def launches(self, has_spares: bool = False) -> dict[str, Launch]:
         asked = request.read(self.job)
         known = {node.name: plan_values(self.plan, node, self.attempt) for node in self.plan.nodes}
         scopes = {name: TemplateScope(asked, values) for name, values in known.items()}
@@ -82,40 +87,60 @@ class Preparation:
                 known[name]["checkpoint"] = folder
         tokens = self._tokens(asked.template)
         commands = {name: TemplateScope(asked, values).command() for name, values in known.items()}
-        again = {name: self._again(asked, known[name], wanted[name], name, seen, resume) for name in known}
+        later_commands = {
+            name: later.commands(asked, values, resume.output[name] if resume else None, has_spares)
+            for name, values in known.items()
+            if self.job.restarts
+        }
         copying = resume.carry_out(self.attempt) if resume else {}  # last, as everything above may refuse
         return {
             name: Launch(
-                command,
-                tokens | ({"ORCH_CHECKPOINT": known[name]["checkpoint"] or ""} if resume else {}),
-                tuple(tokens),
-                again[name] if copying or not resume else None,
-                copying.get(name),
+                command=command,
+                env=tokens | ({"ORCH_CHECKPOINT": known[name]["checkpoint"] or ""} if resume else {}),
+                secrets=tuple(tokens),
+                later_commands=later_commands.get(name, {}),
+                required_paths=_required_paths(wanted[name], seen.get(name)),
+                copying=copying.get(name),
+                probed=said,
             )
             for name, command in commands.items()
         }
 
-    def _again(
-        self,
-        asked: request.TemplateRequest,
-        values: dict[str, Any],
-        wanted: list[paths.Mention],
-        node: str,
-        seen: Mapping[str, Disk],
-        resume: Resume | None,
-    ) -> Again:
-        """The commands of a later attempt, with stand-ins for two numbers, which need no quoting anywhere."""
-        if not self.job.restarts:
-            return Again()
-        values = {**values, "attempt": int(ATTEMPT)}
-        resumed = resume and {**values, "checkpoint": posixpath.join(resume.output[node], f"checkpoint-{STEP}")}
-        required = tuple(
-            (seen[node].absolute(each.path), f"params.{each.param.name}: there is no {each.path}")
-            for each in wanted
-            if node in seen and each.param.type != "output" and each.path in seen[node].present
-        )
-        commands = (TemplateScope(asked, each).command() if each else "" for each in (values, resumed))
-        return Again(next(commands), next(commands), required)
+    def for_spares(self, pool_plan: Plan, members: Fleet, model: Launch) -> dict[str, Launch]:
+        """Return the launches of `fleet`, which here are spares. `plan` is the members', and `model` is rank 0's."""
+        asked = request.read(self.job)
+        known = {name: plan_values(self.plan, pool_plan[name], self.attempt) for name in self.fleet.sessions}
+        for name, values in known.items():
+            if values["node"].nproc not in {node.nproc for node in self.plan.nodes}:
+                problem = NodeError(name, "it would run another number of processes than the nodes that it replaces")
+                raise NotReady("a spare does not fit", problems=[problem])
+        wanted = {name: list(paths.mentions(asked.template, TemplateScope(asked, known[name]))) for name in known}
+        seen = self._look(wanted, bool(asked.template.checkpoints))
+        self._require_paths(wanted, seen)
+        for name in known:
+            known[name] |= model.probed | (paths.located(wanted[name], name, seen) if seen else {})
+
+        output, copying = {}, {}
+        if model.copying:
+            output = {name: TemplateScope(asked, values).get("output_dir") for name, values in known.items()}
+            training = _training(asked, TemplateScope(asked, next(iter(known.values()))))
+            layout = asked.template.checkpoints or ""
+            resume = Resume(self.fleet, self.job, layout, output, seen, pool_plan, False, self.reporter, training)
+            first_checkpoint = model.env["ORCH_CHECKPOINT"]
+            is_own = first_checkpoint.startswith(f"{model.copying.series.seen_as}/")
+            resume.get_spares_ready(members, "" if is_own else first_checkpoint)
+            for values in known.values():
+                values["checkpoint"] = None if is_own else first_checkpoint or None
+            copying = checkpoints.of_spares(self.fleet, self.job, output, model.copying)
+        return {
+            name: replace(
+                model,
+                later_commands=later.commands(asked, values, output.get(name), may_change_rank=True),
+                required_paths=_required_paths(wanted[name], seen.get(name)),
+                copying=copying.get(name),
+            )
+            for name, values in known.items()
+        }
 
     def _tokens(self, template: Template) -> dict[str, str]:
         """None in a dry run, which prints what it gets."""
@@ -159,7 +184,7 @@ class Preparation:
 
         output = values("output_dir")
         if all(disk.has_workdir for disk in seen.values()):
-            require_volume(self.fleet, self.job, output, "params.output_dir")
+            checkpoints.require_volume(self.fleet, self.job, output, "params.output_dir")
         layout = template.checkpoints or ""
         resume = Resume(self.fleet, self.job, layout, output, seen, self.plan, self.dry_run, self.reporter, training)
         try:

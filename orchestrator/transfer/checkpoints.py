@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import os
 import posixpath
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from shlex import quote
 
 from orchestrator.errors import InputError, NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
-from orchestrator.inventory.model import Job
-from orchestrator.node import shipping
+from orchestrator.inventory.model import Job, Node
 from orchestrator.node.checkpoints import choice, names
 from orchestrator.node.checkpoints.choice import Choice
-from orchestrator.node.convert import dumps
 from orchestrator.node.protocol.checkpoints import (
     Begin,
     ClaimDisk,
@@ -30,7 +25,9 @@ from orchestrator.node.protocol.checkpoints import (
     Series,
     Start,
 )
+from orchestrator.node.protocol.commands import Environment
 from orchestrator.plan.model import Plan
+from orchestrator.remote.commands import job_environment
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.text import size
@@ -39,14 +36,6 @@ from orchestrator.transfer.delivery import deliver
 from orchestrator.transfer.distribution import Source
 
 Folders = Mapping[str, str]  # by node, as the job sees them
-_TOPICS = ("checkpoints", "commands", "files", "ranks", "runs", "samples", "transfers")
-_SHIPPED = ("checkpoints.disk", "checkpoints.names", "convert", "frozen", "ranges", "supervise.store", "protocol")
-_LOOK_INSIDE = """
-import json
-from orch_shipped.checkpoints.disk import Series, look
-from orch_shipped.convert import dumps, from_json
-print("holding", dumps(look(from_json(Series, json.loads({!a})))).decode())
-"""
 
 
 @dataclass
@@ -63,10 +52,8 @@ class Checkpoints:
     @classmethod
     def at(cls, fleet: Fleet, job: Job, plan: Plan, reporter: Reporter, folders: Folders, like: Series) -> Checkpoints:
         def look(session: Session) -> tuple[Series, Holding]:
-            folder, container = folders[session.name], job.container
-            outside = session.ask(OnNode(container, session.node.workdir, folder)) if container else folder
-            series = replace(like, folder=outside or "", seen_as=folder, container=container)
-            return series, session.ask(Look(series)) if outside else _look_inside(session, job, series)
+            series = _series_on(session, job, folders[session.name], like)
+            return series, session.ask(Look(series, _inside(session.node, job, series)))
 
         with reporter.phase("Looking for a checkpoint"):
             found = fleet.each(look, reporter).require("cannot list the checkpoints")
@@ -127,12 +114,20 @@ class Checkpoints:
         return []
 
     def begin(self, seal: Seal | None, is_new_run: bool) -> dict[str, Copying]:
-        """What each node's copier needs; nothing where checkpoints cannot be copied."""
-        nodes, unprotected = list(self.series), "so no checkpoint is copied, and only a controller restarts the job"
+        """Tell the disks of the start, and return what each node's copier needs."""
+        start, keys = self._tell_disks(seal, is_new_run), credentials.new()
+        return {
+            name: Copying(series, keys, start, _inside(self.fleet[name].node, self.job, series))
+            for name, series in self.series.items()
+        }
+
+    def _tell_disks(self, seal: Seal | None, is_new_run: bool) -> Start | None:
+        """Return None where no copies can be kept."""
+        nodes, unprotected = list(self.series), "so no checkpoint is copied"
         if not all(series.folder for series in self.series.values()):
             fix = "Put it in a volume that the login can write."
             self.reporter.warn(f"{self.first.seen_as} is only inside the container, {unprotected}", fix)
-            return {}
+            return None
         now = max([time.time(), *(each.start.time + 1 for each in self.holdings.values() if each.start)])
         try:
             firsts: dict[str, bool] = {}
@@ -150,9 +145,8 @@ class Checkpoints:
             ).require("")
         except NotReady as error:
             self.reporter.warn(f"{error.problems[0].node}: {error.problems[0].message}, {unprotected}")
-            return {}
-        keys = credentials.new()
-        return {node: Copying(series, start, keys) for node, series in self.series.items()}
+            return None
+        return start
 
 
 def of_job(
@@ -160,11 +154,10 @@ def of_job(
 ) -> tuple[Folders, dict[str, Copying]]:
     """For `job.checkpoints`: each node's checkpoint, if there is one, and what its copier needs."""
     assert job.checkpoints
-    parent, pattern = posixpath.split(job.checkpoints.path)
-    seen = fleet.each(lambda session: disks.look(session, job, [], None), reporter).require("cannot show its files")
-    if not all(disk.has_workdir for disk in seen.values()):  # which arming refuses, with its cause
+    pattern = posixpath.basename(job.checkpoints.path)
+    folders = folders_of_job(fleet, job, reporter)
+    if len(folders) < len(fleet):  # a workdir is missing, which arming refuses
         return {}, {}
-    folders = {name: disk.absolute(parent or ".") for name, disk in seen.items()}
     require_volume(fleet, job, folders, "job.checkpoints")
     found = Checkpoints.at(fleet, job, plan, reporter, folders, Series("", "", pattern, job.checkpoints.done or ""))
     chosen = found.choose(is_new_run)
@@ -179,6 +172,26 @@ def of_job(
     return found.places(chosen.seal) if chosen.seal else {}, {} if dry_run else found.begin(chosen.seal, is_new_run)
 
 
+def folders_of_job(fleet: Fleet, job: Job, reporter: Reporter) -> Folders:
+    """Return the folder of `job.checkpoints` on each node that has the workdir."""
+    assert job.checkpoints
+    seen = fleet.each(lambda session: disks.look(session, job, [], None), reporter).require("cannot show its files")
+    parent = posixpath.dirname(job.checkpoints.path) or "."
+    return {name: disk.absolute(parent) for name, disk in seen.items() if disk.has_workdir}
+
+
+def of_spares(spares: Fleet, job: Job, folders: Folders, model: Copying) -> dict[str, Copying]:
+    """Return what each spare's copier needs, after the model of a member's."""
+
+    def copying(session: Session) -> Copying:
+        if session.name not in folders:
+            raise NodeError(session.name, f"the workdir {session.node.workdir} is missing")
+        series = _series_on(session, job, folders[session.name], model.series)
+        return replace(model, series=series, inside=_inside(session.node, job, series))
+
+    return spares.each(copying).require("cannot keep checkpoints")
+
+
 def require_volume(fleet: Fleet, job: Job, folders: Folders, key: str) -> None:
     if (container := job.container) and container.image:
         asked = fleet.each(lambda session: session.ask(OnNode(container, session.node.workdir, folders[session.name])))
@@ -187,9 +200,13 @@ def require_volume(fleet: Fleet, job: Job, folders: Folders, key: str) -> None:
             raise InputError(f"{where}, so checkpoints would go with the container", "Add it to `container.volumes`.")
 
 
-def _look_inside(session: Session, job: Job, series: Series) -> Holding:
-    call = _LOOK_INSIDE.format(dumps(replace(series, folder=series.seen_as, container=None)).decode())
-    modules = [*_SHIPPED, *(f"protocol.{topic}" for topic in _TOPICS)]
-    program = shipping.program(os.path.dirname(shipping.__file__), modules, call)
-    answers = disks.run(session, job, f"python3 - <<<{quote(program)}", session.node.workdir)
-    return session.read_as(Holding, json.loads(answers["holding"][-1]))
+def _series_on(session: Session, job: Job, folder: str, like: Series) -> Series:
+    outside = session.ask(OnNode(job.container, session.node.workdir, folder)) if job.container else folder
+    return replace(like, folder=outside or "", seen_as=folder, container=job.container)
+
+
+def _inside(node: Node, job: Job, series: Series) -> Environment | None:
+    """Return where to look at checkpoints that the login cannot reach; None for those that it can."""
+    if series.folder:
+        return None
+    return job_environment(node, replace(job, setup=None, secrets=(), packages=None), {})

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from orchestrator.errors import NotReady
+from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job
 from orchestrator.node.checkpoints.layouts import LAYOUTS, lacks_optimizer
@@ -89,13 +89,29 @@ class Resume:
     def carry_out(self, attempt: int) -> dict[str, Copying]:
         for change in reversed(self._changes):  # the copy first: if it fails, the old work is still in its place
             change()
+        self._record_training()
+        return {} if self.dry_run else self._own.begin(self.seal, is_new_run=attempt == 1)
+
+    def get_spares_ready(self, members: Fleet, named: str) -> None:
+        """Prepare `fleet`, which here are spares. `named` is a checkpoint from elsewhere that the run begins from."""
+        if self._differences(self.seen):
+            names = [name for name, disk in self.seen.items() if disk.outputs]
+            problems = [NodeError(name, f"{self.output[name]} holds other work", "Move it away.") for name in names]
+            raise NotReady("a spare's output folder is in use", problems=problems)
+        if named:
+            everyone = replace(self, fleet=Fleet([*members, *self.fleet]), _changes=[])
+            everyone._named(dict.fromkeys(everyone.fleet.sessions, named))
+            for change in everyone._changes:
+                change()
+        self._record_training()
+
+    def _record_training(self) -> None:
         lacking = [name for name, disk in self.seen.items() if disk.training != self.training and not self.dry_run]
         recorded = self.fleet.only(lacking).each(
             lambda session: disks.record_training(session, self.job, self.output[session.name], self.training)
         )
         for name, error in list(recorded.errors.items())[:1]:
             self.reporter.warn(f"{name}: the parameters cannot be recorded in {self._where}: {error.message}")
-        return {} if self.dry_run else self._own.begin(self.seal, is_new_run=attempt == 1)
 
     def _differences(self, seen: Mapping[str, Disk], of_copies: bool = False) -> list[str]:
         recorded = (disk.training for disk in seen.values() if (disk.outputs or of_copies) and disk.training)

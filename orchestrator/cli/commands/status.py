@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from orchestrator.cli import options
 from orchestrator.cli.views import console, summary
-from orchestrator.node.protocol.runs import Sequel
+from orchestrator.hosts import fold
 from orchestrator.run import lookup, states
 from orchestrator.run.records import Run
 from orchestrator.run.status import Status, progress, status
@@ -55,6 +55,8 @@ def _details(run: Run, now: Status) -> Iterator[str]:
         commit = f", commit {code.commit[:12]}" if code.commit else ""
         edits = " with edits" if code.dirty else ""
         yield printable(f"Code snapshot: {code.digest[:12]}{commit}{edits}")
+    if now.spares:
+        yield f"Standing by: {fold(now.spares)}"
     if now.note:
         yield printable(now.note)
     if advice := _advice(run, now):
@@ -66,10 +68,8 @@ def _advice(run: Run, now: Status) -> str:
         return f"Its controller waits on this machine ({now.controller}). If that ends or sleeps, its place expires."
     if now.state == "failed" and now.attempt:
         return f"`orch why {run.id}` says why."
-    if not now.live or not run.cluster.job.restarts:
+    restarts_left = run.standing().restarts_left
+    if not now.live or not restarts_left:
         return ""
-    if now.controller == "none":
-        if any(report.sequel is not Sequel.NONE for report in run.latest.states().values()):
-            return "No controller lives here. The nodes restart it in place by themselves, but bring in no spare."
-        return "No controller of this run lives on this machine, so none here will restart it."
-    return f"Its controller lives ({now.controller}), and restarts it after a failure."
+    times = "once" if restarts_left == 1 else f"up to {restarts_left} times"
+    return f"After a failure the nodes restart it by themselves, {times}."

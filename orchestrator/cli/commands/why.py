@@ -13,6 +13,7 @@ from orchestrator.failures.verdict import explain
 from orchestrator.run import explain as explain_run
 from orchestrator.run import lookup
 from orchestrator.run.states import run_state
+from orchestrator.run.status import what_keeps_from_restarting
 from orchestrator.text import printable
 
 
@@ -37,7 +38,7 @@ def command(
       orch why 3fa9 --attempt 1
       orch why node0.log node1.log
     """
-    words, refusal = subjects or [], None
+    words, note = subjects or [], ""
     if len(words) > 1 or any(_is_path(word, asks_for_run=bool(inventory or attempt)) for word in words):
         if inventory or attempt:
             raise InputError("-i and --attempt are for runs, not for log files")
@@ -50,17 +51,17 @@ def command(
             options.warn_of_missing_logs(contact.pull_logs(run))
         chosen = lookup.attempt(run, attempt)
         nodes = len(chosen.names)
-        verdict, refusal = explain_run.verdict(chosen), chosen.refusal()
+        verdict, note = explain_run.verdict(chosen), what_keeps_from_restarting(chosen)
         healthy = f"Nothing failed in attempt {chosen.number} of run {run.id} ({run_state(chosen.states()).value})."
         if chosen.number > 1 and not attempt:
             healthy += f" `orch why {run.id} --attempt {chosen.number - 1}` explains the one before."
     if as_json:
         nothing: dict[str, object] = {"node": None, "rank": None, "cause": None, "evidence": [], "fix": None}
-        console.show_json({**(verdict.to_json() if verdict else nothing), "note": refusal.message if refusal else ""})
+        console.show_json({**(verdict.to_json() if verdict else nothing), "note": note})
     else:
         console.show(verdict_lines(verdict, sys.stdout, nodes=nodes) if verdict else [healthy])
-        if refusal:
-            console.show([printable(f"{refusal.message}. {refusal.fix}".strip())])
+        if note:
+            console.show([printable(note)])
 
 
 def _is_path(word: str, *, asks_for_run: bool) -> bool:

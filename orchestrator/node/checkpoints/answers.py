@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 
 from ..protocol.checkpoints import Begin, ClaimDisk, Holding, Look, OnNode
 from ..rpc.helper import Call
 from ..runtime import containers, engines
 from ..runtime.mounts import Mount, is_below, named_in
-from . import disk
-from .names import BOOKS
+from . import disk, inside
 
 
 def on_node(call: Call, request: OnNode) -> str | None:
@@ -32,16 +30,14 @@ def on_node(call: Call, request: OnNode) -> str | None:
 
 
 def look(call: Call, request: Look) -> Holding:
+    if request.inside:
+        return inside.look(request.series, request.inside)
     disk.reclaim(request.series, [""])
     return disk.look(request.series)
 
 
 def claim(call: Call, request: ClaimDisk) -> bool:
-    os.makedirs(books := os.path.join(request.series.folder, BOOKS), exist_ok=True)
-    with suppress(FileExistsError):
-        os.mkdir(os.path.join(books, f"{disk.CLAIM}{request.time}"))
-        return True
-    return False
+    return disk.claim(request.series, request.time)
 
 
 def begin(call: Call, request: Begin) -> None:

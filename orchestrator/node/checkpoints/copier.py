@@ -1,4 +1,4 @@
-"""The process beside a supervisor that keeps each checkpoint on two disks, and fetches one for a restart in place.
+"""The process beside a supervisor that keeps each checkpoint on two disks, and fetches one for each restart.
 
 It is a process of its own, at low priority, so that neither its work nor its faults reach the job. Rank 0's also runs
 the `Leader`.
@@ -21,10 +21,10 @@ from ..convert import dumps, from_json
 from ..files import batches, trees
 from ..files.inflow import Inflow
 from ..protocol import Refusal
-from ..protocol.checkpoints import AskCopier, Copying, Errand, Resumption, Seal
-from ..protocol.runs import Checkpoint, CopierNews, CopierOrder, Spec
+from ..protocol.checkpoints import AskCopier, CopierNews, CopierOrder, Copying, Errand, Resumption, Seal
+from ..protocol.runs import Checkpoint
 from ..threads import in_background
-from . import choice, disk, names
+from . import choice, disk, inside, names
 from .leader import Leader, in_words
 
 T = TypeVar("T")
@@ -32,30 +32,56 @@ _PATIENCE = 600.0  # for a peer's answer that brings no bytes, as when its disk 
 
 
 class Copier:
-    def __init__(self, spec: Spec, listener: socket.socket, supervisor: socket.socket) -> None:
-        copying = from_json(Copying, spec.copying)
-        self._series, self._credentials, self._start = copying.series, copying.credentials, copying.start
-        self._disks = copying.start.disks
-        self._rank, self._nodes, self._supervisor = spec.rank, spec.nodes, supervisor
-        self._places: tuple[tuple[str, int], ...] = ()
-        self._news, self._telling = CopierNews(), threading.Lock()
-        self._leader = Leader(self._series, self._disks, self._nodes, self._ask)
+    def __init__(self, node: str, copying: Copying, listener: socket.socket, supervisor: socket.socket) -> None:
+        self._node = node
+        self._series = copying.series
+        self._credentials = copying.credentials
+        self._inside = copying.inside
+        self._supervisor = supervisor
+        self._start = copying.start  # that of the current attempt
+        self._attempt = CopierOrder()
+        self._news = CopierNews()
+        self._telling = threading.Lock()
+        self._leader = Leader(self._series, self._ask, keeps_copies=copying.start is not None)
         self._inflow: tuple[int, Inflow | None] = (0, None)
         self._changed = threading.Condition()
         peers.Server(listener, self._credentials, self._answer, yields=True)
 
     def run(self) -> None:
-        """Until the supervisor has gone."""
-        if self._rank == 0:
-            in_background(self._leader.run, lambda trouble: self._tell(trouble=trouble))
+        """Follow the supervisor's orders until it has gone."""
+        in_background(self._leader.run, lambda trouble: self._tell(trouble=trouble))
         while message := self._supervisor.recv(1 << 20):
             order = from_json(CopierOrder, json.loads(message))
-            self._places = order.places or self._places
-            self._leader.is_running.clear() if order.resume or order.succeeded else self._leader.is_running.set()
+            self._leader.is_running.clear()
+            if order.attempt:
+                with self._changed:
+                    self._attempt = order
+                    self._changed.notify_all()
+            if order.is_running and self._rank == 0 and self._start:
+                self._leader.watch(order.nodes, self._start.disks)
             if order.resume:
-                in_background(self._resume, order.resume)
-            if order.succeeded:
+                self._tell(trouble="")
+                in_background(self._resume, order.attempt)
+            if order.succeeded and self._series.folder:
                 disk.drop_copies(self._series)
+
+    @property
+    def _nodes(self) -> tuple[str, ...]:
+        return self._attempt.nodes
+
+    @property
+    def _rank(self) -> int:
+        return self._nodes.index(self._node)
+
+    @property
+    def _disks(self) -> tuple[int, ...]:
+        return self._start.disks if self._start else ()
+
+    def _await_attempt(self, attempt: int) -> None:
+        """Wait until this node's supervisor has told of the attempt, which another node's may have done earlier."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._attempt.attempt >= attempt, timeout=_PATIENCE):
+                raise Refusal(f"it has not begun attempt {attempt}")
 
     def _tell(self, **changes: Any) -> None:
         with self._telling, suppress(OSError):
@@ -66,7 +92,7 @@ class Copier:
     def _ask(self, rank: int, request: AskCopier, kind: type[T]) -> T:
         if rank == self._rank:
             return self._work(request)  # type: ignore[no-any-return]
-        answers = [event for event, _ in peers.ask(self._places[rank], self._credentials, request) if event]
+        answers = [event for event, _ in peers.ask(self._attempt.places[rank], self._credentials, request) if event]
         return from_json(kind, answers[0][0])
 
     def _answer(self, message: Any) -> Iterator[tuple[Any, bytes]]:
@@ -98,6 +124,7 @@ class Copier:
         seal = request.keep or request.settle
         if seal:
             self._check(seal)
+            self._await_attempt(1)
         if request.keep:
             self._keep(request.keep)
         elif request.settle:
@@ -105,7 +132,12 @@ class Copier:
             saved = max(stamp.mtime for files in request.settle.parts.values() for stamp in files.values())
             self._tell(checkpoint=Checkpoint(f"{self._series.seen_as}/{request.settle.name}", saved, self._kept))
         elif request.resume:
-            return self._leader.resumption(request.resume, request.rank)
+            self._await_attempt(request.resume)
+            return self._leader.resumption(request.resume, self._nodes, request.rank)
+        elif request.claim:
+            return disk.claim(self._series, request.claim)
+        elif self._inside:
+            return inside.look(self._series, self._inside)
         else:
             return disk.look(self._series, request.look)
         return None
@@ -173,17 +205,20 @@ class Copier:
                 self._check(resume.seal)
                 self._check(replace(resume.seal, parts={0: {each.path: each.stamp for each in resume.errands}}))
                 disk.reclaim(self._series, [resume.seal.name] if resume.errands else [])
-            with Inflow(self._series.folder, choice.entries(resume.errands)) as inflow:
-                self._offer(attempt, inflow)
-                self._fetch(inflow, resume.errands, resume.follows, attempt)
-            if self._rank in self._disks:
+            if resume.errands:
+                with Inflow(self._series.folder, choice.entries(resume.errands)) as inflow:
+                    self._offer(attempt, inflow)
+                    self._fetch(inflow, resume.errands, resume.follows, attempt)
+            self._start = resume.start
+            if self._start and self._rank in self._disks:
                 disk.begin(self._series, replace(self._start, rank=self._rank), resume.seal)
-            self._tell(
-                attempt=attempt, path=f"{self._series.seen_as}/{resume.seal.name}" if resume.seal else "", refusal=""
-            )
+            path = f"{self._series.seen_as}/{resume.seal.name}" if resume.seal else ""
+            outcome: dict[str, Any] = {"path": path, "notes": tuple(resume.notes), "refusal": ""}
         except Exception as error:
             self._offer(attempt, None)
-            self._tell(attempt=attempt, refusal=in_words(error))
+            outcome = {"notes": (), "refusal": in_words(error)}
+        if attempt == self._attempt.attempt:
+            self._tell(attempt=attempt, **outcome)
 
     def _offer(self, attempt: int, inflow: Inflow | None) -> None:
         with self._changed:
@@ -197,7 +232,7 @@ class Copier:
             places = {each.path: each.path if follow else each.place for each in group}
             wants = inflow.wants(places)
             request = AskCopier(read=[(places[path], start) for path, start in wants], follow=follow)
-            for pieces, blob in peers.ask(self._places[rank], self._credentials, request):
+            for pieces, blob in peers.ask(self._attempt.places[rank], self._credentials, request):
                 inflow.take(wants, pieces, blob)
             if inflow.wants(places):
                 raise Refusal(f"{self._nodes[rank]} sent only a part")

@@ -91,6 +91,17 @@ def reclaim(series: Series, checkpoints: list[str]) -> None:
         ownership.reclaim(series.container, [os.path.join(series.folder, name) for name in checkpoints])
 
 
+def claim(series: Series, time: float) -> bool:
+    """Make orch's folder, and return whether this node is the first of those that share the disk to do so."""
+    books = os.path.join(series.folder, BOOKS)
+    os.makedirs(books, exist_ok=True)
+    try:
+        os.mkdir(os.path.join(books, f"{CLAIM}{time}"))
+    except FileExistsError:
+        return False
+    return True
+
+
 def begin(series: Series, start: Start, seal: Seal | None) -> None:
     """What is newer than `seal` is a failed attempt's, and must not count as a part of what the next one writes."""
 

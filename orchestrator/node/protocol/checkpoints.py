@@ -5,7 +5,8 @@ from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ..frozen import frozen
 from . import Question
-from .commands import Container
+from .commands import Container, Environment
+from .runs import Checkpoint
 from .transfers import Credentials, Wants
 
 
@@ -80,9 +81,34 @@ class Errand:
 class Copying:
     """All that a node's copier needs."""
 
-    series: Series
-    start: Start
+    series: Series  # without a `folder` where only the container has it
     credentials: Credentials
+    start: Optional[Start] = None  # of the run's first attempt; None where no copies can be kept
+    inside: Optional[Environment] = None  # where to look at checkpoints that only the container has
+
+
+@frozen
+class CopierOrder:
+    """From a supervisor to its copier."""
+
+    attempt: int = 0
+    nodes: Tuple[str, ...] = ()  # the attempt's members, in rank order
+    places: Tuple[Tuple[str, int], ...] = ()  # where their copiers listen
+    resume: bool = False  # choose and fetch the attempt's checkpoint
+    is_running: bool = False  # the job
+    succeeded: bool = False  # the run
+
+
+@frozen
+class CopierNews:
+    """From a copier to its supervisor."""
+
+    checkpoint: Optional[Checkpoint] = None  # the last one that is safe
+    trouble: str = ""
+    attempt: int = 0  # the last for which it was asked to resume; the other fields are about that
+    path: str = ""
+    notes: Tuple[str, ...] = ()
+    refusal: str = ""
 
 
 @frozen
@@ -90,6 +116,7 @@ class AskCopier:
     """From one node's copier to another's. It asks for one thing."""
 
     look: int = 0  # at so many of the newest
+    claim: float = 0.0  # the disk, for the attempt that begins at this time
     keep: Optional[Seal] = None
     settle: Optional[Seal] = None
     resume: int = 0  # the attempt
@@ -100,17 +127,20 @@ class AskCopier:
 
 @frozen
 class Resumption:
-    """What one node is to fetch for a restart in place."""
+    """What one node is to fetch for the next attempt."""
 
     seal: Optional[Seal]
     errands: List[Errand]
     follows: Dict[str, int]  # by path, a rank that fetches the same file, and passes it on
+    start: Optional[Start]  # None where no copies can be kept
+    notes: List[str]
 
 
 @frozen
 class Look(Question[Holding]):
     op = "checkpoints.answers.look"
     series: Series
+    inside: Optional[Environment] = None  # as in `Copying`
 
 
 @frozen

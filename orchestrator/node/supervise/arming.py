@@ -7,7 +7,8 @@ import sys
 from shlex import quote
 
 from .. import shipping
-from ..protocol.runs import Problem, Spec
+from ..protocol.recipes import Spec
+from ..protocol.runs import Problem
 from ..runtime import prompt, shell
 from . import overrides
 
@@ -49,7 +50,7 @@ def script(spec: Spec, inbox: str) -> list[str]:
         lines.append(f"command -v -- {program} >/dev/null || {{ {where}; exit 1; }}")
     if spec.script:
         lines.append(f"[ -e {quote(spec.script)} ] || {{ orch_say script; exit 1; }}")
-    for path, why in spec.again.required if spec.rules.in_place else ():
+    for path, why in spec.required_paths:
         lines.append(f"[ -e {quote(path)} ] || {_refusal(why)}")
     if spec.sifts_log:
         lines.append(_library_log_line(in_container=bool(environment.container)))

@@ -1,71 +1,105 @@
-"""What the controller can have done with the attempts on this node, once they are armed."""
+"""What a controller can have done with the runs on this node, once they have been enrolled."""
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
+import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
 
+from ..convert import dumps
+from ..lifecycle import marks
 from ..protocol import Refusal
-from ..protocol.runs import (
-    RESTART,
-    SUPERSEDED,
-    Holdings,
-    KnownAttempt,
-    ListRuns,
-    Occupancy,
-    Poll,
-    RemoveRun,
-    Report,
-    StandInLine,
-    Stop,
-    Verb,
-    Where,
-)
+from ..protocol.orders import Holdings, ListRuns, Order, Poll, Polled, Relay, RemoveRun, Standing, Stop, Sweep, Verb
+from ..protocol.runs import RESTART, SUPERSEDED, Cause, KnownAttempt, Occupancy, Report, StandInLine
 from ..rpc.helper import Call
-from ..threads import within
-from . import claims, marks, presence, store
-from .presence import DISK_PATIENCE
-from .store import AttemptFiles
+from ..threads import in_background, within
+from . import claims, local_sockets, presence, store, supervisors
+from .store import DISK_PATIENCE, AttemptFiles, RunFiles
+from .supervisors import Orphans
 
 
-def poll(call: Call, request: Poll) -> Report:
-    files, orders = AttemptFiles(call.state_dir, request.where), request.orders
-    verbs = {order.do for order in orders}
-    if verbs & {Verb.GO, Verb.STOP}:
+def poll(call: Call, request: Poll) -> Polled:
+    files = AttemptFiles(call.state_dir, request.where)
+
+    def has_moved_on(standing: Standing) -> bool:
+        return not request.wait or standing.attempt > request.where.attempt
+
+    answer = supervisors.ask(files.run_files, request.orders, wait=request.wait, until=has_moved_on)
+    standing = supervisors.standing(files.run_files, answer)
+    if not request.is_member:
+        return Polled(standing)
+    if standing.is_frozen:
+        return Polled(standing, Report(frozen=True))
+    if request.generation is not None and standing.generation > request.generation:
         with suppress(OSError):
             manifest = within(DISK_PATIENCE, files.manifest)
-            if manifest and marks.forbids(manifest.generation, request.generation):
-                return SUPERSEDED  # a later controller has used the same number
-    if Verb.GO in verbs and is_forbidden(call, request.where, request.generation):
-        orders = marks.CALLED_OFF
-    return presence.report(files, orders)
+            if not manifest or manifest.generation > request.generation:
+                return Polled(standing, SUPERSEDED)  # a later controller has the attempt's number
+    return Polled(standing, presence.report(files))
+
+
+def relay(call: Call, request: Relay) -> None:
+    files = RunFiles(call.state_dir, request.run, request.node)
+    connection = local_sockets.connect(files.address, supervisors.ANSWER_PATIENCE)
+    if not connection:
+        return
+    connection.settimeout(None)
+    call.on_cancel(lambda: connection.shutdown(socket.SHUT_RDWR))
+
+    def pass_in() -> None:
+        with suppress(OSError):
+            for line in call.blobs():
+                connection.send(dumps(Order(Verb.RELAY, line=line.decode())))
+
+    with connection, suppress(OSError):
+        connection.send(dumps(Order(Verb.RELAY)))
+        in_background(pass_in)
+        while message := connection.recv(store.MAX_MESSAGE):
+            call.emit(json.loads(message))
 
 
 def stop(call: Call, request: Stop) -> Holdings:
-    where, before = request.where, 0
+    """Leave the mark, and only then look for a supervisor. `enrol` does the reverse, so one sees the other."""
+    where, mark = request.where, 0
+    files = RunFiles(call.state_dir, where.run, where.node)
     with suppress(OSError):  # a full or stalled disk must not keep the job from stopping; the reply shows no mark
-        before = _mark(call, where.run, where.node)
-        if generation := marks.next_mark(before, request):
+        if generation := marks.next_mark(stop_mark(files), request):
             within(DISK_PATIENCE, lambda: store.leave_mark(call.state_dir, where, generation))
-    attempts, mark = known(call, where.node, where.run), 0
     with suppress(OSError):
-        mark = _mark(call, where.run, where.node)
-    if marks.may_stop(mark, request):
+        mark = stop_mark(files)
+
+    if marks.may_stop(mark, supervisors.standing(files, supervisors.ask(files)), request):
         if request.cause == RESTART:
             claims.inherit(where.run)
-        for files in reversed(attempts):
-            if not marks.is_newer(files.where.attempt, before, request):
-                presence.end(files, request.cause, request.grace, request.force)
-        if request.container and all(files.where != where or not files.saved().container for files in attempts):
-            _end_container(AttemptFiles(call.state_dir, where), request)
-    return Holdings(_describe(known(call, where.node, where.run)), mark, time.time())  # one may have followed
+        orphans = supervisors.call_off(files, request.cause, request.force)
+        end_leftovers(files, request.cause, 0.0 if request.force else request.grace, orphans)
+        if request.container and not files.attempt(where.attempt).saved().container:
+            _end_container(files.attempt(where.attempt), request)
+    attempts = _describe(known(call.state_dir, where.node, where.run))
+    return Holdings(attempts, mark, time.time(), standings=_standings(call, where.node, {where.run}))
+
+
+def sweep(call: Call, request: Sweep) -> Report:
+    files = AttemptFiles(call.state_dir, request.where)
+    orphans = supervisors.kill_if_frozen(files.run_files)
+    if not presence.ask(files):
+        presence.end(files, request.cause, request.grace, orphans)
+    return presence.report(files)
+
+
+def end_leftovers(files: RunFiles, cause: Cause, grace: float | None, orphans: Orphans) -> None:
+    """End whatever runs of the run's attempts without a supervisor, the latest first."""
+    for attempt in reversed(known(files.state_dir, files.node, files.run)):
+        presence.end(attempt, cause, grace, orphans)
+        orphans = {}
 
 
 def _end_container(files: AttemptFiles, request: Stop) -> None:
-    """With its files and its supervisor gone, only the engine knows of it."""
+    """End a container of which, with its files and its supervisor gone, only the engine knows."""
     from ..runtime import containers, engines
 
     assert request.container
@@ -75,47 +109,57 @@ def _end_container(files: AttemptFiles, request: Stop) -> None:
 
 
 def holdings(call: Call, request: ListRuns) -> Holdings:
-    mark = _mark(call, request.run, request.node) if request.run else 0
-    found = _describe(known(call, request.node, request.run))
-    if not request.run:  # what lives here without files may belong to an inventory with another state_dir
+    found = _describe(known(call.state_dir, request.node, request.run))
+    if request.run:
+        mark = stop_mark(RunFiles(call.state_dir, request.run, request.node))
+        runs = {request.run}
+    else:  # what lives here without files may belong to an inventory with another state_dir
+        mark = 0
         found = [each for each in found if each.manifest or each.report.folder.startswith(f"{call.state_dir}/runs/")]
+        runs = {each.run for each in found} | supervisors.runs_with_supervisor(request.node)
     tickets = [ticket for ticket in claims.occupancy().tickets if request.run in (None, ticket.run)]
-    return Holdings(found, mark, time.time(), tickets)
+    return Holdings(found, mark, time.time(), tickets, _standings(call, request.node, runs))
 
 
 def stand_in_line(call: Call, request: StandInLine) -> Occupancy:
     claims.place(request.ticket)
-    return replace(claims.occupancy(), mark=_mark(call, request.ticket.run, request.node))
+    return replace(claims.occupancy(), mark=stop_mark(RunFiles(call.state_dir, request.ticket.run, request.node)))
 
 
 def remove(call: Call, request: RemoveRun) -> None:
-    for files in known(call, request.node, request.run):
-        if not presence.report(files).over:
-            raise Refusal(f"run {request.run} is still live here", f"Stop it first: `orch down {request.run}`.")
-        presence.end(files, RESTART, 0)  # a supervisor may still be waiting for its peers
-    folder = store.run_folder(call.state_dir, request.run, request.node)
-    shutil.rmtree(folder, ignore_errors=True)
+    files = RunFiles(call.state_dir, request.run, request.node)
+    if not all(presence.report(each).over for each in known(call.state_dir, request.node, request.run)):
+        raise Refusal(f"run {request.run} is still live here", f"Stop it first: `orch down {request.run}`.")
+    orphans = supervisors.call_off(files, RESTART)  # it may still be waiting for its peers
+    end_leftovers(files, RESTART, 0, orphans)
+    shutil.rmtree(files.folder, ignore_errors=True)
     with suppress(OSError):  # other nodes share this home
-        os.rmdir(os.path.dirname(folder))
+        os.rmdir(os.path.dirname(files.folder))
 
 
-def _mark(call: Call, run: str, node: str) -> int:
-    return within(DISK_PATIENCE, lambda: store.mark(call.state_dir, run, node))
+def stop_mark(files: RunFiles) -> int:
+    return within(DISK_PATIENCE, lambda: store.mark(files.state_dir, files.run, files.node))
 
 
-def is_forbidden(call: Call, where: Where, generation: int) -> bool:
-    return marks.forbids(_mark(call, where.run, where.node), generation)
-
-
-def known(call: Call, node: str, run: str | None) -> list[AttemptFiles]:
+def known(state_dir: str, node: str, run: str | None) -> list[AttemptFiles]:
+    """Return the attempts that live or are stored here, in order."""
     found = presence.living(node, run)
     with suppress(OSError):
-        found.update(within(DISK_PATIENCE, lambda: store.stored_attempts(call.state_dir, node, run)))
-    return [AttemptFiles(call.state_dir, where) for where in sorted(found, key=lambda at: (at.run, at.attempt))]
+        found.update(within(DISK_PATIENCE, lambda: store.stored_attempts(state_dir, node, run)))
+    return [AttemptFiles(state_dir, where) for where in sorted(found, key=lambda at: (at.run, at.attempt))]
+
+
+def _standings(call: Call, node: str, runs: set[str]) -> dict[str, Standing]:
+    found = {}
+    for run in sorted(runs):
+        files = RunFiles(call.state_dir, run, node)
+        with suppress(Refusal):  # stored by a newer orch
+            found[run] = supervisors.standing(files, supervisors.ask(files))
+    return found
 
 
 def _describe(attempts: list[AttemptFiles]) -> list[KnownAttempt]:
-    """One that cannot be read hides no other."""
+    """Return each attempt's manifest and report. One that cannot be read hides no other."""
     found, owners = [], claims.owners()
     for files in attempts:
         manifest, report = None, Report()

@@ -2,7 +2,7 @@
 
 A claim is an abstract Unix socket: it needs no disk, every user sees it, and the kernel drops it with its holder.
 The helper holds a claim until it ends or until a supervisor, forked from it, takes it over.
-One more socket names the holder's owner; the first release would overlook a claim with a longer name.
+One more socket names the holder's owner, since an address has little room.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from typing import BinaryIO, Callable, Iterable
+from typing import BinaryIO, Iterable
 
+from ..lifecycle import turns
 from ..protocol import Refusal
-from ..protocol.runs import ClaimGpus, ClaimPort, Occupancy, Ticket
+from ..protocol.runs import ClaimGpus, ClaimPort, LeaveLine, Occupancy, Ticket
 from ..rpc.helper import Call
-from ..runtime import processes
 from ..threads import within
-from . import store, turns
+from . import store
 
-FIRST_PORT = 29500
-_KEEPER_PAUSE = 0.5
+USUAL_PORTS = range(29500, 30000)
+_RELEASE_SECONDS = 1.5  # for the GPUs of a run that has just ended to come free
 _TICKET_SECONDS = 60.0
 _LONGEST_NAME = 94  # of a ticket; with its prefix, all that a socket's address has room for
 held: dict[str, socket.socket | BinaryIO] = {}
@@ -64,13 +64,23 @@ def hold(kind: str, file: BinaryIO | None) -> None:
         held[kind] = file
 
 
-def release_all(survivors: bool = True) -> None:
-    """Only where there may be `survivors` does the keeper of the GPUs look for them."""
-    if "keeper" in held and not survivors:
-        with suppress(OSError):
-            os.write(held["keeper"].fileno(), b"!")
+def release_all() -> None:
     for kind in list(held):
         _release(kind)
+
+
+def release_gpus() -> None:
+    _release("gpus")
+    _release("owner")
+
+
+def release_port() -> None:
+    _release("port")
+
+
+def hold_gpus(run: str, indexes: Iterable[int]) -> None:
+    """Claim these GPUs for the run, whoever else has them."""
+    _replace("gpus", f"{_mask(indexes)}/{os.urandom(3).hex()}/{run}")
 
 
 def _is_free(number: int) -> bool:
@@ -89,21 +99,30 @@ def _is_free(number: int) -> bool:
 
 
 def port(call: Call, request: ClaimPort) -> int | None:
+    return claim_port([request.wanted] if request.wanted else USUAL_PORTS)
+
+
+def claim_port(numbers: Iterable[int]) -> int | None:
+    """Claim the first of these ports that is free, in place of the one that is held."""
     _release("port")
-    for number in [request.wanted] if request.wanted else range(FIRST_PORT, FIRST_PORT + 500):
+    for number in numbers:
         if _is_free(number) and _claim("port", str(number)):
             return number
     return None
 
 
 def gpus(call: Call, request: ClaimGpus) -> None:
-    """It binds before it looks, so of two that claim at once, at least one sees the other."""
+    claim_gpus(request)
+
+
+def claim_gpus(request: ClaimGpus) -> None:
+    """Claim GPUs, or raise Refusal. It binds before it looks, so of two that claim at once, one sees the other."""
     run, indexes = request.holder, request.indexes
     _name_owner(run, request.owner)
     if indexes and not request.share and (waiting := turns.ahead(occupancy(), run, request.arrival, indexes)):
         raise _refusal("are promised to", waiting, request.owner)
     _replace("gpus", f"{_mask(indexes)}/{os.urandom(3).hex()}/{run}" if indexes else "")
-    deadline = time.monotonic() + 3 * _KEEPER_PAUSE
+    deadline = time.monotonic() + _RELEASE_SECONDS
     while indexes and not request.share and (others := turns.holders(occupancy(), run, indexes)):
         if time.monotonic() > deadline:
             _release("gpus")
@@ -114,7 +133,7 @@ def gpus(call: Call, request: ClaimGpus) -> None:
 def inherit(run: str) -> None:
     """Takes over the GPUs of an attempt that is being ended, for the next."""
     if indexes := occupancy().held.get(run):
-        _replace("gpus", f"{_mask(indexes)}/{os.urandom(3).hex()}/{run}")
+        hold_gpus(run, indexes)
 
 
 def place(ticket: Ticket) -> None:
@@ -131,6 +150,11 @@ def place(ticket: Ticket) -> None:
 
 def leave_queue() -> None:
     _release("ticket")
+
+
+def leave_line(call: Call, request: LeaveLine) -> None:
+    leave_queue()
+    release_gpus()
 
 
 def occupancy() -> Occupancy:
@@ -181,25 +205,3 @@ def _refusal(verb: str, holders: list[str], asker: str) -> Refusal:
     colleagues = sorted({known.get(holder, asker) for holder in holders} - {asker})
     remedy = f"ask {' and '.join(colleagues)}" if colleagues else f"stop it (`orch down {holders[0]}` if it is a run)"
     return Refusal(f"its GPUs {verb} {listed}", f"Wait for it with --queue, {remedy}, or pass --share.")
-
-
-def outlive_supervisor(listener: socket.socket, processes_left: Callable[[], int]) -> None:
-    """Forks a process that keeps the GPUs claimed for what a killed supervisor leaves behind."""
-    if "gpus" not in held:
-        return
-    supervisors, keepers = socket.socketpair()
-    if os.fork():
-        keepers.close()
-        held["keeper"] = supervisors
-        return
-    try:
-        processes.adopt_orphans("orch-gpu-claim", False)
-        for unneeded in (listener, supervisors):
-            unneeded.close()
-        _release("port")
-        clean = keepers.recv(1)
-        while not clean and processes_left():
-            time.sleep(_KEEPER_PAUSE)
-        release_all()
-    finally:
-        os._exit(0)

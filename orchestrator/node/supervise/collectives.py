@@ -1,4 +1,4 @@
-"""The driver's part in watching the ranks: their news rides on the beats, to rank 0."""
+"""The driver's part in watching the ranks: their news rides on the statuses, to rank 0."""
 
 from __future__ import annotations
 
@@ -7,35 +7,45 @@ from typing import Callable
 
 from .. import clock
 from ..protocol.commands import StackDump
+from ..protocol.pool import Beat, Status
 from ..protocol.ranks import RankNews, Stall, Straggler
-from ..protocol.runs import STALL_AFTER, Beat, Spec
+from ..protocol.recipes import Spec
+from ..protocol.rules import Timings
 from ..threads import in_background
 from .ranks.local import LocalRanks
 from .ranks.overview import Overview
 
+_BEFORE_THE_NOTICE = 9.0  # a rank's line is asked for so much earlier, so that the notice of a stall can name it
+
 
 class CollectiveWatch:
-    def __init__(self, spec: Spec, stacks: Callable[[], list[StackDump]]) -> None:
-        self._local, self._stacks = LocalRanks(), stacks
+    def __init__(self, spec: Spec, timings: Timings, stacks: Callable[[], list[StackDump]]) -> None:
+        self._local = LocalRanks()
+        self._stacks = stacks
+        self._stall_after = timings.stall_after
+        self._ranks = {name: rank for rank, name in enumerate(spec.nodes)}
         self._overview = Overview(spec.nodes) if spec.rank == 0 else None
         self._unplaced: int | None = None
 
     def hear_rank(self, news: RankNews) -> None:
         self._local.hear(news, clock.now())
 
-    def attach(self, to: int, beat: Beat) -> Beat:
-        if self._overview:
-            return replace(beat, unplaced=self._unplaced)
-        return replace(beat, ranks=self._local.outgoing(clock.now())) if to == 0 else beat
+    def attach(self, to: str, message: Beat | Status) -> Beat | Status:
+        """Return the message with the news that the other node needs."""
+        if self._overview and isinstance(message, Beat):
+            return replace(message, unplaced_rank=self._unplaced)
+        if self._ranks.get(to) == 0 and isinstance(message, Status):
+            return replace(message, ranks=self._local.outgoing(clock.now()))
+        return message
 
-    def hear_node(self, node: int, beat: Beat, now: float) -> None:
-        if not self._overview:
-            self._place(beat.unplaced if node == 0 else self._unplaced)
-            return
-        if beat.echo is not None:
-            self._overview.time(node, beat.echo, beat.clock, now)
-        for news in beat.ranks:
-            self._overview.hear(node, news, now)
+    def hear_node(self, node: str, message: Beat | Status, now: float) -> None:
+        rank = self._ranks.get(node)
+        if rank == 0 and isinstance(message, Beat):
+            self._place(message.unplaced_rank)
+        elif rank and self._overview and isinstance(message, Status):
+            self._overview.time(rank, message.echo, message.clock, now)
+            for news in message.ranks:
+                self._overview.hear(rank, news, now)
 
     def review(self) -> tuple[Stall | None, Straggler | None]:
         overview, now = self._overview, clock.now()
@@ -45,7 +55,9 @@ class CollectiveWatch:
             overview.hear(0, news, now)
         overview.review(now)
         stall = overview.stall
-        self._place(stall.rank if stall and not stall.line and stall.seconds >= STALL_AFTER - 9 else None)
+        self._place(
+            stall.rank if stall and not stall.line and stall.seconds >= self._stall_after - _BEFORE_THE_NOTICE else None
+        )
         return stall, overview.straggler
 
     def _place(self, rank: int | None) -> None:

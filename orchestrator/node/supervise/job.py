@@ -10,7 +10,7 @@ from typing import Callable
 
 from ..protocol.commands import StackDump
 from ..protocol.ranks import RankNews
-from ..protocol.runs import Spec
+from ..protocol.recipes import Spec
 from ..runtime import ownership, processes, shell
 from ..secrets import Masker
 from ..threads import in_background
@@ -23,8 +23,8 @@ _SWEEP_EVERY = 0.1
 
 
 class JobProcesses:
-    def __init__(self, loop: Loop, spec: Spec, marker: str, on_output: Callable[[int, bytes], None]) -> None:
-        """Its shell waits for `arm`."""
+    def __init__(self, loop: Loop, spec: Spec, bash: shell.Shell, on_output: Callable[[int, bytes], None]) -> None:
+        """`bash` waits for its script, which `arm` gives it."""
         self.exit_code: int | None = None
         self.announcement = arming.Announcement()
         self._loop = loop
@@ -33,7 +33,7 @@ class JobProcesses:
         self.ranks: tuple[int, ...] = ()
         self.on_news: Callable[[RankNews], object] = lambda news: None
         self._inbox = Inbox(loop, self._hear_rank)
-        self.shell = shell.Shell(spec.environment, [shell.READ_SCRIPT], marker)
+        self.shell = bash
         self._secrets = secrets = [spec.environment.env[name] for name in spec.environment.secrets]
         self._pipes = {
             self.shell.stdout: (logfile.STDOUT, Masker(secrets)),
@@ -170,8 +170,8 @@ class JobProcesses:
 class ContainedJob(JobProcesses):
     """The supervisor's child is only the engine's client. Asking the engine takes time, so threads do it."""
 
-    def __init__(self, loop: Loop, spec: Spec, marker: str, on_output: Callable[[int, bytes], None]) -> None:
-        super().__init__(loop, spec, marker, on_output)
+    def __init__(self, loop: Loop, spec: Spec, bash: shell.Shell, on_output: Callable[[int, bytes], None]) -> None:
+        super().__init__(loop, spec, bash, on_output)
         self._errand: threading.Thread | None = None
         self._unsent, self._removed = 0, False
 

@@ -1,100 +1,114 @@
-"""TCP links between the supervisors of an attempt. A message is a line of JSON, signed with the attempt's secret.
+"""TCP links between the supervisors of a run. A message is a line of JSON, signed with the run's key.
 
 Whoever has not signed a message is told nothing, is dropped soon, and cannot crowd out those who have.
 """
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 import time
 from hashlib import blake2s
-from hmac import compare_digest as same_digest
+from hmac import compare_digest
 from json import loads
-from typing import Callable
+from typing import Callable, Union
 
 from .. import sockets
 from ..convert import dumps, from_json
-from ..protocol.runs import Beat, Roll, Spec
+from ..protocol.checks import ProbeNote
+from ..protocol.pool import Beat, Status
+from ..protocol.recipes import Recipe
 from .loop import Loop
 
-_MAX_LINE = 1 << 16
+Message = Union[Beat, Status, ProbeNote]
+_KINDS = {kind.__name__: kind for kind in (Beat, Status, ProbeNote)}
+_MAX_LINE = 1 << 18
 _MAX_STRANGERS = 32
-STALE_AFTER = 5.0
 
 
 class Link:
-    def __init__(self, connection: socket.socket, rank: int | None) -> None:
+    def __init__(self, connection: socket.socket, node: str | None) -> None:
         self.connection = connection
-        self.rank = rank  # None until it has signed something
+        self.node = node  # None until it has signed something
         self.heard = time.monotonic()
         self.unread = b""
-        self.waiting = None if rank is None else b""  # until it is connected
+        self.unsent = b""
+        self.is_connected = node is None
 
 
 class Links:
-    def __init__(self, loop: Loop, spec: Spec) -> None:
-        self.peers: tuple[tuple[str, int], ...] = ()
-        self._by_rank: dict[int, Link] = {}
-        self._loop = loop
-        self._rank = spec.rank
-        self._key = bytes.fromhex(spec.key)
-        self.on_message: Callable[[int, Beat | Roll], object] = lambda rank, message: None
-        self._links: list[Link] = []
-        self._serial = 0
-        self._serials: dict[int, int] = {}
+    def __init__(self, loop: Loop, recipe: Recipe, listens: bool) -> None:
+        self.places: dict[str, tuple[str, int]] = {}  # where the others listen
+        self.on_message: Callable[[str, Message, bool], object] = lambda node, message, is_relayed: None
+        self.on_unlinked: Callable[[str, bytes], object] = lambda node, line: None  # it has never answered directly
         self.port = 0
-        if spec.nodes[1:]:
-            self._listener = sockets.listen(spec.address, spec.port)
+
+        self._loop = loop
+        self._name = recipe.node
+        self._key = bytes.fromhex(recipe.key)
+        self._stale_after = recipe.rules.timings.stale_link
+        self._links: list[Link] = []
+        self._by_node: dict[str, Link] = {}
+        self._ever_linked: set[str] = set()
+        self._life = os.urandom(4).hex()  # a supervisor that is started anew counts its messages anew
+        self._serial = 0
+        self._serials: dict[tuple[str, str], int] = {}
+        if listens:
+            self._listener = sockets.listen(recipe.address, recipe.port)
             self.port = self._listener.getsockname()[1]
             loop.watch(self._listener.fileno(), self._accept)
 
-    @property
-    def addresses(self) -> list[str]:
-        return [address for address, _ in self.peers]
-
-    def send(self, rank: int, beat: Beat | Roll) -> None:
-        """Only a lower rank dials. A link that is not up yet keeps the latest beat."""
+    def send(self, node: str, message: Message) -> None:
+        """Send without waiting, over a new link if there is none. A message may be lost."""
         self._serial += 1
-        body = dumps([self._rank, self._serial, beat])
-        line = self._digest(body) + b" " + body + b"\n"
-        link = self._by_rank.get(rank) or (self._dial(rank) if self._rank < rank < len(self.peers) else None)
-        if link and link.waiting is None:
-            self._write(link, line)
-        elif link:
-            link.waiting = line
+        body = dumps([self._name, node, self._life, self._serial, type(message).__name__, message])
+        line = self._digest(body) + b" " + body
+        if node not in self._ever_linked:
+            self.on_unlinked(node, line)
+        link = self._by_node.get(node) or self._dial(node)
+        if link:
+            link.unsent += line + b"\n"
+            self._flush(link)
 
-    def _dial(self, rank: int) -> Link | None:
-        address, port = self.peers[rank]
+    def hear_relayed(self, line: bytes) -> None:
+        self._hear(line, link=None)
+
+    def drop_stale(self) -> None:
+        """After a network fault a new connection works at once, while an old one waits out TCP's back-off."""
+        for link in list(self._links):
+            if time.monotonic() - link.heard > self._stale_after:
+                self._drop(link)
+
+    def _dial(self, node: str) -> Link | None:
+        address, port = self.places.get(node, ("", 0))
+        if not port:
+            return None
         try:
-            link = self._by_rank[rank] = self._add(socket.socket(sockets.family(address)), rank)
+            link = self._add(socket.socket(sockets.family(address)), node)
         except OSError:
             return None
+        self._by_node[node] = link
 
-        def connected() -> None:
-            line, link.waiting = link.waiting or b"", None
-            self._loop.watch(link.connection.fileno(), lambda: self._read(link))
-            self._write(link, line)
+        def on_connected() -> None:
+            link.is_connected = True
+            self._flush(link)
 
-        self._loop.watch(link.connection.fileno(), connected, select.POLLOUT)
+        self._loop.watch(link.connection.fileno(), on_connected, select.POLLOUT)
         try:
             link.connection.connect_ex((address.encode(), port))  # as bytes, or Python loads the IDNA codec
         except OSError:
             self._drop(link)
+            return None
         return link
-
-    def drop_stale(self) -> None:
-        """After a network fault a new connection works at once, while an old one waits out TCP's back-off."""
-        for link in [link for link in self._links if time.monotonic() - link.heard > STALE_AFTER]:
-            self._drop(link)
 
     def _digest(self, body: bytes) -> bytes:
         return blake2s(body, key=self._key).hexdigest().encode()
 
-    def _add(self, connection: socket.socket, rank: int | None) -> Link:
+    def _add(self, connection: socket.socket, node: str | None) -> Link:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._links.append(Link(connection, rank))
+        self._links.append(Link(connection, node))
         return self._links[-1]
 
     def _accept(self) -> None:
@@ -102,45 +116,60 @@ class Links:
             link = self._add(self._listener.accept()[0], None)
         except OSError:
             return
-        self._loop.watch(link.connection.fileno(), lambda: self._read(link))
-        for stranger in [link for link in self._links if link.rank is None][:-_MAX_STRANGERS]:
+        self._flush(link)
+        for stranger in [each for each in self._links if each.node is None][:-_MAX_STRANGERS]:
             self._drop(stranger)
 
-    def _read(self, link: Link) -> None:
+    def _flush(self, link: Link) -> None:
+        """Write what the socket takes, and watch it for answers, and for room if something is left."""
+        if not link.is_connected:
+            return
+        try:
+            if link.unsent:
+                link.unsent = link.unsent[link.connection.send(link.unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._drop(link)
+            return
+        events = select.POLLIN | select.POLLOUT if link.unsent else select.POLLIN
+        self._loop.watch(link.connection.fileno(), lambda: self._serve(link), events)
+
+    def _serve(self, link: Link) -> None:
         try:
             data = link.connection.recv(_MAX_LINE)
         except BlockingIOError:
+            self._flush(link)
             return
         except OSError:
             data = b""
         *lines, link.unread = (link.unread + data).split(b"\n")
-        if not all(self._hear(link, line) for line in lines) or not data or len(link.unread) > _MAX_LINE:
+        is_sound = all(self._hear(line, link) for line in lines)
+        if not is_sound or not data or len(link.unread) > _MAX_LINE:
             self._drop(link)
 
-    def _hear(self, link: Link, line: bytes) -> bool:
+    def _hear(self, line: bytes, link: Link | None) -> bool:
+        """Pass the message on. Returns False if it is not signed with the run's key."""
         digest, _, body = line.partition(b" ")
-        if not same_digest(digest, self._digest(body)):
+        if not compare_digest(digest, self._digest(body)):
             return False
-        rank, serial, message = loads(body)
-        if rank != self._rank and serial > self._serials.get(rank, 0):  # otherwise a replay
-            self._serials[rank] = serial
-            link.rank, link.heard = rank, time.monotonic()
-            self._by_rank[rank] = link
-            self.on_message(rank, from_json(Roll, message) if "standing" in message else from_json(Beat, message))
+        node, receiver, life, serial, kind, fields = loads(body)
+        if receiver != self._name:
+            return False
+        last = self._serials.get((node, life), 0)
+        if link and serial >= last:  # the same message may have come through a controller first
+            link.node, link.heard = node, time.monotonic()
+            self._by_node[node] = link
+            self._ever_linked.add(node)
+        if serial > last:  # otherwise a replay
+            self._serials[node, life] = serial
+            self.on_message(node, from_json(_KINDS[kind], fields), link is None)  # type: ignore[arg-type]
         return True
-
-    def _write(self, link: Link, line: bytes) -> None:
-        try:
-            whole = link.connection.send(line) == len(line)
-        except OSError:
-            whole = False
-        if not whole:
-            self._drop(link)
 
     def _drop(self, link: Link) -> None:
         if link in self._links:
             self._links.remove(link)
-            if link.rank is not None and self._by_rank.get(link.rank) is link:
-                del self._by_rank[link.rank]
+            if link.node is not None and self._by_node.get(link.node) is link:
+                del self._by_node[link.node]
             self._loop.forget(link.connection.fileno())
             link.connection.close()

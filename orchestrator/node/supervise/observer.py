@@ -8,7 +8,7 @@ from threading import Event
 from typing import Callable
 
 from ..protocol.overrides import Override
-from ..protocol.runs import Spec
+from ..protocol.recipes import Spec
 from ..protocol.samples import Sample
 from ..threads import in_background
 from . import overrides, rendezvous

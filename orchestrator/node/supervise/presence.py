@@ -9,103 +9,96 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator
 
 from .. import sysfs
-from ..convert import dumps, from_json
+from ..convert import from_json
 from ..protocol import Refusal
-from ..protocol.runs import FINAL, Cause, NodeState, Order, Reason, Report, Sequel, Verb, Where
+from ..protocol.runs import FINAL, Cause, NodeState, Reason, Report, Where
 from ..runtime import processes
 from ..threads import within
-from . import logfile, store
-from .store import AttemptFiles
+from . import local_sockets, logfile, store, supervisors
+from .store import DISK_PATIENCE, AttemptFiles
+from .supervisors import ANSWER_PATIENCE, Orphans
 
 if TYPE_CHECKING:
     from ..runtime.containers import ContainerProcesses
 
-DISK_PATIENCE = 10.0
-_ANSWER_PATIENCE = 3.0
-_PATIENCE_BEFORE_KILLING = 8.0
-_FROZEN = Report(frozen=True)
-
 
 def living(node: str, run: str | None = None) -> set[Where]:
-    """The attempts that have a supervisor here or, for one run, any process. This reads no disk."""
+    """Return the attempts that have a supervisor here or, for one run, any process. This reads no disk."""
+    names = [name for name, _ in store.abstract_sockets(AttemptFiles.SOCKETS)]
+    if run:
+        names += processes.markers()
     found = set()
-    for name in [name for name, _ in store.abstract_sockets(AttemptFiles.SOCKETS)] + (
-        processes.markers() if run else []
-    ):
+    for name in names:
         its_run, number, _ = [*name.split("/", 2), "", ""][:3]
         if number.isdigit() and run in (None, its_run):
             files = AttemptFiles("", Where(its_run, node, int(number)))
-            found |= {files.where} if name in (files.socket_name, files.marker) else set()
+            if name in (files.socket_name, files.marker):
+                found.add(files.where)
     return found
 
 
-def connect(files: AttemptFiles, orders: Sequence[Order], patience: float = _ANSWER_PATIENCE) -> socket.socket | None:
-    """Sends the orders, and asks for reports. None means that no supervisor lives; a frozen one is a time-out."""
-    connection, deadline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), time.monotonic() + patience
-    connection.settimeout(patience)
-    try:
-        while True:
-            with suppress(BlockingIOError):  # its backlog is full
-                connection.connect(files.address)
-                break
-            if time.monotonic() > deadline:
-                raise socket.timeout
-            time.sleep(0.05)
-        if store.same_user(connection):
-            for order in (*orders, Order(Verb.WATCH)):
-                connection.send(dumps(order))
+def connect_when_begun(files: AttemptFiles) -> socket.socket | None:
+    """Return a connection that brings the attempt's reports. It waits a moment for one that is about to begin."""
+    deadline = time.monotonic() + ANSWER_PATIENCE
+    while True:
+        is_about_to_begin = _is_about_to_begin(files)
+        connection = local_sockets.connect(files.address, ANSWER_PATIENCE)
+        if connection or not is_about_to_begin or time.monotonic() > deadline:
             return connection
-    except ConnectionError:
-        pass
-    except BaseException:
-        connection.close()
-        raise
-    connection.close()
-    return None
+        time.sleep(0.02)
 
 
 def reports(connection: socket.socket) -> Iterator[Report | None]:
-    """The supervisor's latest report whenever there is a new one, and None whenever it has only written output."""
-    patience = connection.gettimeout()
-    with connection, suppress(ConnectionError):
-        while True:
-            connection.settimeout(patience)
-            messages = [connection.recv(store.MAX_MESSAGE)]
-            connection.setblocking(False)
-            with suppress(OSError):
-                while messages[-1]:
-                    messages.append(connection.recv(store.MAX_MESSAGE))
-            found = [message for message in messages if message.startswith(b"{")]
-            yield from_json(Report, json.loads(found[-1])) if found else None
-            if not messages[-1]:
-                return
+    """Yield the supervisor's latest report whenever there is a new one, and None whenever it has written output."""
+    for messages in local_sockets.batches(connection):
+        found = [message for message in messages if message.startswith(b"{")]
+        yield from_json(Report, json.loads(found[-1])) if found else None
 
 
-def ask(files: AttemptFiles, orders: Sequence[Order] = (), patience: float = _ANSWER_PATIENCE) -> Report | None:
-    """None where no supervisor lives."""
+def ask(files: AttemptFiles, patience: float = ANSWER_PATIENCE) -> Report | None:
+    """Return the supervisor's report, or None where no supervisor answers for this attempt."""
     try:
-        connection = connect(files, orders, patience)
+        connection = local_sockets.connect(files.address, patience)
         return next(filter(None, reports(connection)), None) if connection else None
     except socket.timeout:
-        return _FROZEN
+        return Report(frozen=True)
 
 
-def report(files: AttemptFiles, orders: Sequence[Order] = ()) -> Report:
-    return ask(files, orders) or without_supervisor(files)
+def report(files: AttemptFiles) -> Report:
+    if answer := ask(files):
+        return answer
+    found = without_supervisor(files)
+    if found.absent and _is_about_to_begin(files):
+        return Report(NodeState.ARMING)
+    return (found.lost and ask(files)) or found  # it may have begun meanwhile
+
+
+def _is_about_to_begin(files: AttemptFiles) -> bool:
+    """True if the run's supervisor lives here, and has not gone beyond this attempt."""
+    answer = supervisors.ask(files.run_files)
+    return answer is not None and not answer.is_frozen and answer.first_to_arm <= files.where.attempt
 
 
 def without_supervisor(files: AttemptFiles) -> Report:
     saved, exists = within(DISK_PATIENCE, lambda: (files.saved(), os.path.isdir(files.folder)))
-    saved = replace(saved, sequel=Sequel.NONE) if saved.sequel is Sequel.POSSIBLE else saved
-    if saved.state in FINAL:
+    if saved.state in FINAL or _earlier_supervisor(saved):
         return saved
     boot = sysfs.boot_id()
     rebooted = saved.boot not in ("", boot)
     saved = replace(saved, state=NodeState.UNKNOWN, lost=True, absent=not exists, boot=boot, rebooted=rebooted)
     return replace(saved, processes=count(files.marker, saved))
+
+
+def _earlier_supervisor(saved: Report) -> int | None:
+    """Return the pid of an earlier release's supervisor, if it still runs. Only its files say how it stands."""
+    if saved.supervisor and saved.boot in ("", sysfs.boot_id()):
+        pid, started = saved.supervisor
+        if processes.table().get(pid, (0, None))[1] == started:
+            return pid
+    return None
 
 
 def count(marker: str, report: Report) -> int:
@@ -125,48 +118,46 @@ def in_container(report: Report) -> ContainerProcesses | None:
     return ContainerProcesses(*report.container)
 
 
-def end(files: AttemptFiles, cause: Cause, grace: float | None, force: bool = False) -> None:
-    """Returns once nothing of the attempt is left, or raises Refusal."""
-    supervised = any(name == files.socket_name for name, _ in store.abstract_sockets(AttemptFiles.SOCKETS))
-    adopted = _end_supervisor(files, [Order(Verb.STOP, cause, force), Order(Verb.LEAVE)])
-    grace, saved = 0 if force else grace, Report()
+def end(files: AttemptFiles, cause: Cause, grace: float | None, orphans: Orphans) -> None:
+    """End what no supervisor looks after any more. Returns once nothing of the attempt is left, or raises Refusal.
+
+    `orphans` are what a frozen supervisor has left that was killed just now.
+    """
+    saved = Report()
     with suppress(OSError):
         saved = within(DISK_PATIENCE, files.saved)
-    unrecorded = saved.state not in FINAL
-    if unrecorded and cause.on_purpose and saved.started and not supervised and not count(files.marker, saved):
+    earlier = _earlier_supervisor(saved)
+    is_recorded = saved.state in FINAL
+    was_supervised = bool(orphans or earlier)
+    if not (is_recorded or was_supervised) and cause.on_purpose and saved.started and not count(files.marker, saved):
         cause = Cause(Reason.LOST, files.where.node)  # it had failed before anyone asked it to stop
-    inside = in_container(saved) if unrecorded or saved.survivors else None
-    if inside:
-        inside.stop(grace)
-    known = {**adopted, **dict([saved.shell] if saved.shell else [])}
-    survivors = processes.terminate(lambda: processes.marked(files.marker, known), grace)
-    if survivors or (inside and inside.signal("0")):
-        which = f"process {', '.join(map(str, survivors))}" if survivors else "its container"
-        raise Refusal(f"{which} survives KILL", "It is stuck in a driver or on a disk; reboot the node.")
-    if unrecorded:
+
+    if earlier:  # it must not take the stop for a failure, and it must keep the job's pipes open meanwhile
+        processes.send([earlier], signal.SIGSTOP)
+        orphans = {pid: processes.start_time(pid) for pid in processes.family(processes.children(earlier))}
+    try:
+        _end_processes(files, saved, grace, orphans)
+    finally:
+        processes.send([earlier] if earlier else [], signal.SIGKILL)
+
+    if not is_recorded:
         rebooted = saved.boot not in ("", sysfs.boot_id())
-        saved = replace(saved, state=NodeState.STOPPED, cause=cause, lost=True, frozen=bool(adopted), rebooted=rebooted)
-    if saved.survivors or (unrecorded and not ask(files)):
+        was_frozen = was_supervised and not earlier
+        saved = replace(
+            saved, state=NodeState.STOPPED, cause=cause, lost=not earlier, frozen=was_frozen, rebooted=rebooted
+        )
+    if saved.survivors or (not is_recorded and not ask(files)):
         with suppress(OSError):
             log = logfile.LogFile(files.folder)
             within(DISK_PATIENCE, lambda: files.save(replace(saved, entries=len(log), survivors=())))
 
 
-def _end_supervisor(files: AttemptFiles, orders: list[Order]) -> dict[int, int | None]:
-    """One that is frozen is killed. Returns the processes that it then leaves, with their start times."""
-    parting = time.monotonic() + 2  # a stalled disk can keep it long after the job's end
-    while answer := ask(files, orders, _PATIENCE_BEFORE_KILLING):
-        if answer.frozen:
-            sockets = store.abstract_sockets(AttemptFiles.SOCKETS)
-            holders = processes.holding({inode for name, inode in sockets if name == files.socket_name})
-            if not holders:
-                raise Refusal("its supervisor does not answer, and belongs to another user")
-            left = {pid: processes.start_time(pid) for pid in processes.family(holders)}
-            processes.send(holders, signal.SIGKILL)
-            return left
-        if answer.state not in FINAL:
-            parting = time.monotonic() + 2
-        elif time.monotonic() > parting:
-            break
-        time.sleep(0.03)
-    return {}
+def _end_processes(files: AttemptFiles, saved: Report, grace: float | None, orphans: Orphans) -> None:
+    inside = in_container(saved) if saved.state not in FINAL or saved.survivors else None
+    if inside:
+        inside.stop(grace)
+    known = {**orphans, **dict([saved.shell] if saved.shell else [])}
+    survivors = processes.terminate(lambda: processes.marked(files.marker, known), grace)
+    if survivors or (inside and inside.signal("0")):
+        which = f"process {', '.join(map(str, survivors))}" if survivors else "its container"
+        raise Refusal(f"{which} survives KILL", "It is stuck in a driver or on a disk; reboot the node.")

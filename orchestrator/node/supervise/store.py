@@ -1,4 +1,4 @@
-"""What a node keeps of runs, in `<state_dir>/runs/<run>/<node>/`: stop marks, and a folder for each attempt."""
+"""What a node keeps of runs, in `<state_dir>/runs/<run>/<node>/`: stop marks, the record, and each attempt."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import TypeVar
 
 from ..convert import dumps, from_json, to_json
 from ..protocol import Refusal
+from ..protocol.pool import StoredState
 from ..protocol.runs import FINAL, Manifest, Report, Where
 
 T = TypeVar("T")
 FORMAT = 1
 MAX_MESSAGE = 1 << 17
+DISK_PATIENCE = 10.0
 _RESERVED_BYTES = 1 << 14
 _MARK = "stop-"
 
@@ -33,18 +35,44 @@ def read(path: str, kind: type[T]) -> T | None:
         return None
 
 
-def write(path: str, record: object, draft: str | None = None) -> None:
-    """Atomically. A `draft` that exists is overwritten in place, which works on a full disk."""
+def write(path: str, record: object, draft: str | None = None, durable: bool = False) -> None:
+    """Write a record atomically. Only one that is `durable` is sure to outlast a loss of power.
+
+    A `draft` that exists is overwritten in place, which works on a full disk.
+    """
     draft = draft or f"{path}.{os.urandom(4).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(dumps({**to_json(record), "format": FORMAT}))
             file.truncate()
+            if durable:
+                os.fsync(file.fileno())
         os.rename(draft, path)
+        if durable:
+            sync_folder(os.path.dirname(path))
     except OSError:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def sync_folder(folder: str) -> None:
+    """Make the folder's entries outlast a loss of power."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot, and need not
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: str) -> None:
+    """Make a private folder, and those above it, so that they outlast a loss of power."""
+    if not os.path.isdir(folder):
+        make_folder(os.path.dirname(folder))
+        with suppress(FileExistsError):  # other nodes may share this home
+            os.mkdir(folder, 0o700)
+        sync_folder(os.path.dirname(folder))
 
 
 def names(folder: str) -> list[str]:
@@ -72,11 +100,9 @@ def mark(state_dir: str, run: str, node: str) -> int:
 
 def leave_mark(state_dir: str, where: Where, generation: int) -> None:
     folder = run_folder(state_dir, where.run, where.node)
-    os.makedirs(folder, 0o700, exist_ok=True)
+    make_folder(folder)
     os.close(os.open(os.path.join(folder, f"{_MARK}{generation}"), os.O_WRONLY | os.O_CREAT, 0o600))
-    with suppress(OSError):  # the only mark that a controller of the first release looks for
-        known = [where, *stored_attempts(state_dir, where.node, where.run)]
-        write(os.path.join(folder, "down.json"), {"attempt": max(each.attempt for each in known)})
+    sync_folder(folder)
 
 
 def same_user(connection: socket.socket) -> bool:
@@ -91,24 +117,54 @@ def abstract_sockets(prefix: str) -> list[tuple[str, str]]:
     return [(rest, columns.split()[-1]) for columns, found, rest in rows if found]
 
 
+def _short_name(node: str) -> str:
+    """Return a node's name in a form that fits into a socket's address."""
+    return f"{node[:40]}/{zlib.crc32(node.encode()):x}"
+
+
+class RunFiles:
+    """A run on this node: its stored state, and the name under which its supervisor lives."""
+
+    SOCKETS = "orch/supervisor/2/"  # the number is the version of the orders that it takes
+
+    def __init__(self, state_dir: str, run: str, node: str) -> None:
+        self.state_dir = state_dir
+        self.run = run
+        self.node = node
+        self.folder = run_folder(state_dir, run, node)
+        self.socket_name = f"{run}/{_short_name(node)}"
+        self.address = f"\0{self.SOCKETS}{self.socket_name}"
+
+    def attempt(self, number: int) -> AttemptFiles:
+        return AttemptFiles(self.state_dir, Where(self.run, self.node, number))
+
+    def stored(self) -> StoredState | None:
+        return read(os.path.join(self.folder, "record.json"), StoredState)
+
+    def store(self, state: StoredState) -> None:
+        make_folder(self.folder)
+        write(os.path.join(self.folder, "record.json"), state, durable=True)
+
+
 class AttemptFiles:
     """One attempt of a run on this node: its files, and the names under which it lives."""
 
-    SOCKETS = "orch/run/"
+    SOCKETS = "orch/attempt/"
 
     def __init__(self, state_dir: str, where: Where) -> None:
         self.where = where
+        self.run_files = RunFiles(state_dir, where.run, where.node)
         self.folder = os.path.join(run_folder(state_dir, where.run, where.node), str(where.attempt))
         self.marker = f"{where.run}/{where.attempt}/{where.node}"
-        self.socket_name = f"{where.run}/{where.attempt}/{where.node[:40]}/{zlib.crc32(where.node.encode()):x}"
+        self.socket_name = f"{where.run}/{where.attempt}/{_short_name(where.node)}"
         self.address = f"\0{self.SOCKETS}{self.socket_name}"
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
     def create(self, manifest: Manifest) -> None:
-        os.makedirs(self.folder, 0o700)
-        write(self.path("manifest.json"), manifest)
+        make_folder(self.folder)
+        write(self.path("manifest.json"), manifest, durable=True)
         with open(self.path("state.reserved"), "wb") as reserved:
             reserved.write(b" " * _RESERVED_BYTES)
 
@@ -120,5 +176,7 @@ class AttemptFiles:
 
     def save(self, report: Report) -> None:
         if report.state in FINAL:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-        write(self.path("state.json"), report, self.path("state.reserved") if report.state in FINAL else None)
+            make_folder(self.folder)
+            write(self.path("state.json"), report, draft=self.path("state.reserved"), durable=True)
+        else:
+            write(self.path("state.json"), report)

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from ..protocol.commands import StackDump
-from ..protocol.runs import FINAL, History, News, NodeState, Peek, ReadStacks, Report, Stacks, Watch
+from ..protocol.runs import FINAL, History, News, Peek, ReadStacks, Report, Stacks, Watch
 from ..rpc.helper import Call
 from ..threads import within
 from . import logfile, presence, store
@@ -37,30 +37,25 @@ _link = _Link()
 
 def watch(call: Call, request: Watch) -> None:
     files = AttemptFiles(call.state_dir, request.where)
-    log, position, report = logfile.LogFile(files.folder), request.position, None
-    connection, is_first = _connect(call, files) if request.follow else None, True
-    for news in presence.reports(connection) if connection else ():
-        report = news or report
-        if news and news.state not in FINAL and not (is_first and request.is_starter and _is_told(news)):
-            call.emit(News(news))
-        is_first = is_first and not news
+    log, position = logfile.LogFile(files.folder), request.position
+    connection = _connect(call, files) if request.follow else None
+    for report in presence.reports(connection) if connection else ():
+        if report and report.state not in FINAL:
+            call.emit(News(report))
         position, before = _send_output(call, log, position), position
-        if news and news.state in FINAL:
-            position = _send_rest(call, files, news, position)
-        if position > before and not news:
+        if report and report.state in FINAL:
+            _send_rest(call, files, report, position)
+            return
+        if position > before and not report:
             time.sleep(_BATCH_PAUSE)
-    if not call.cancelled.is_set() and not (report and report.state in FINAL):
+    if not call.cancelled.is_set():
         report = presence.report(files)
         _send_rest(call, files, report, _send_output(call, log, position))
 
 
-def _is_told(report: Report) -> bool:
-    return report.state is NodeState.ARMING or (report.state is NodeState.RUNNING and report.exit_code is None)
-
-
 def _connect(call: Call, files: AttemptFiles) -> socket.socket | None:
     try:
-        connection = presence.connect(files, ())
+        connection = presence.connect_when_begun(files)
     except socket.timeout:
         return None
     if connection:
@@ -84,14 +79,12 @@ def _send_output(call: Call, log: logfile.LogFile, position: int) -> int:
     return position
 
 
-def _send_rest(call: Call, files: AttemptFiles, report: Report, position: int) -> int:
+def _send_rest(call: Call, files: AttemptFiles, report: Report, position: int) -> None:
     """The report comes after the output, so that a controller that knows the end has it all."""
     if report.gap and position == report.entries:  # the disk was full to the end
         chunk = (report.ended or time.time(), logfile.GAP, report.gap.encode())
         call.emit(News(position=position, count=1), logfile.pack([chunk]))
-        position += 1
     call.emit(_with_files(files, report))
-    return position
 
 
 def _with_files(files: AttemptFiles, report: Report) -> News:
@@ -108,7 +101,7 @@ def peek(call: Call, request: Peek) -> News:
         return replace(_with_files(files, report), tail=tail)
 
     try:
-        return within(presence.DISK_PATIENCE, read)
+        return within(store.DISK_PATIENCE, read)
     except OSError:
         return News(report)
 
@@ -119,6 +112,6 @@ def stacks(call: Call, request: ReadStacks) -> list[StackDump]:
     files = AttemptFiles(call.state_dir, request.where)
     report = presence.ask(files)
     if not report or report.frozen:
-        report = within(presence.DISK_PATIENCE, files.saved)
+        report = within(store.DISK_PATIENCE, files.saved)
     inside = presence.in_container(report)
     return inside.stacks() if inside else collect(presence.pids(files.marker, report))

@@ -1,0 +1,292 @@
+"""One attempt on one node, from arming to the last process.
+
+    State      It goes on when                            To
+    ---------  -----------------------------------------  --------------------------------------
+    ARMING     `setup` has ended                          ARMED
+    ARMED      the coordinator says "go", with a lease    RUNNING
+    RUNNING    the command exits with 0                   SUCCEEDED, once no process is left
+    any above  the command fails, or there is a cause     STOPPING
+    STOPPING   no process is left                         FAILED if it failed by itself, else STOPPED
+
+A job that is RUNNING is paused while it has no lease. One that is STOPPING is killed then.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from math import inf
+from typing import Any, Union
+
+from ..protocol.pool import Outcome, Record
+from ..protocol.ranks import Stall
+from ..protocol.rules import Rules
+from ..protocol.runs import Cause, NodeState, Problem, Reason, Report
+from . import lease
+
+
+class Happened(Enum):
+    ARMED = auto()
+    STACKS_SAVED = auto()
+    EMPTIED = auto()  # no process is left, or only those that survive KILL
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The job's shell has ended, or could not be started."""
+
+    code: int
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Reviewed:
+    """Rank 0's driver has looked at the ranks' collectives."""
+
+    stall: Stall | None
+
+
+@dataclass(frozen=True)
+class Examined:
+    """After EMPTIED: the output is on disk, and the driver has read what it and the kernel say of the end."""
+
+    evidence: Outcome  # without the state, the start, the time and the exit code
+
+
+class Do(Enum):
+    START = auto()
+    PAUSE = auto()
+    RESUME = auto()
+    SAVE_STACKS = auto()
+    TERM = auto()
+    KILL = auto()
+    ABANDON = auto()  # the processes that survive KILL
+
+
+JobEvent = Union[Happened, Exited, Reviewed, Examined]
+
+
+class Attempt:
+    def __init__(self, name: str, record: Record, rules: Rules, epoch: float) -> None:
+        """`epoch` is the wall time at which the clock read 0."""
+        self.number = record.attempt
+        self.outcome: Outcome | None = None  # once it is over here
+        self.last_output: float | None = None  # None until it starts
+        self.lease_end = -inf
+        self.due = inf  # when `tick` must be called next
+
+        self._name = name
+        self._members = record.members
+        self._rules = rules
+        self._timings = rules.timings
+        self._epoch = epoch
+        self._lease_length = lease.length(rules, record)
+        self._time_left = inf if rules.time_limit is None else rules.time_limit - record.time_used
+        self._time_up = inf
+        self._final_state: NodeState | None = None  # known from the moment at which the job begins to end
+        self._planned: dict[Do, float] = {}  # what is to be done to the job, and when
+        self._done: set[Do] = set()
+        self._next_pause = inf
+        self._silences: dict[str, float] = {}
+        self._stood_still = 0.0
+        self._thawed_at = -inf
+
+        self.report = Report(state=NodeState.ARMING)
+        if self._lease_length == inf:
+            self.lease_end = inf
+        else:
+            self._set(leased=True, lease_seconds=self._lease_length)
+
+    @property
+    def is_under_lease(self) -> bool:
+        """True from the start of the command until its processes have been killed, or have gone."""
+        return Do.START in self._done and Do.KILL not in self._done
+
+    def renew_lease(self, start: float) -> None:
+        if start > -inf:
+            self.lease_end = max(self.lease_end, start + self._lease_length)
+
+    def go(self, start_at: float, now: float) -> None:
+        """Start at that wall time, or soon if the clocks disagree. Without a lease, wait for the next "go"."""
+        if self.report.state is not NodeState.ARMED or not self._has_lease(now):
+            return
+        longest_wait = self._timings.start_lead_a_node * len(self._members)
+        start = now + min(longest_wait, max(0.0, start_at - self._epoch - now))
+        self._set(state=NodeState.RUNNING, started=self._epoch + start)
+        self._plan(Do.START, start)
+        self.last_output = start
+        self._time_up = start + self._time_left
+
+    def stop(self, cause: Cause, now: float) -> None:
+        """End the job. Only the first cause counts."""
+        if self.report.cause:
+            return
+        self._set(cause=cause)
+        if self._final_state:
+            return
+        self._final_state = NodeState.STOPPED
+        self._planned.pop(Do.START, None)
+
+        term_at = now
+        if cause.kind is Reason.FAILED and Do.START in self._done:
+            term_at += self._timings.last_words
+        self._set(state=NodeState.STOPPING, stopped_at=self._epoch + term_at)
+        self._note_who_was_missing(cause, now)
+
+        if self.report.paused:  # TERM would need it to run, and a later attempt may have begun
+            self.kill(now)
+            return
+        if cause.kind is Reason.HANG:
+            self._plan(Do.SAVE_STACKS, now)
+            term_at += self._timings.saving_stacks
+        self._end_processes(term_at)
+
+    def kill(self, now: float) -> None:
+        """Skip what is left of the grace period of a job that is ending."""
+        self._plan(Do.KILL, now)
+
+    def note_silences(self, silences: dict[str, float]) -> None:
+        """Take the members that are late, each with its seconds of silence."""
+        self._silences = silences
+        silent = () if self._final_state else self._silent_for(self._timings.silent_after)
+        if silent != self.report.silent and self.report.state is not NodeState.STOPPING:
+            self._set(silent=silent)
+
+    def note_finished(self, finished: set[str]) -> None:
+        """Take the members that have finished, so that a success is known even if one of them is lost afterwards."""
+        if not self.outcome and len(finished) > len(self.report.finished_ranks):
+            self._set(finished_ranks=tuple(rank for rank, name in enumerate(self._members) if name in finished))
+
+    def note_thaw(self, seconds: float, now: float) -> None:
+        """Remember that this node stood still, which explains a loss that follows."""
+        if seconds > self._rules.replace_after / 2:
+            self._stood_still = seconds
+            self._thawed_at = now
+
+    def hear(self, event: JobEvent, now: float) -> None:
+        if event is Happened.ARMED:
+            if self.report.state is NodeState.ARMING:
+                self._set(state=NodeState.ARMED)
+        elif event is Happened.STACKS_SAVED:
+            self._end_processes(now)
+        elif event is Happened.EMPTIED:
+            self._planned.clear()
+            self._done.update((Do.TERM, Do.KILL))
+        elif isinstance(event, Exited):
+            self._on_exit(event, now)
+        elif isinstance(event, Reviewed):
+            self._on_review(event.stall, now)
+        elif isinstance(event, Examined):
+            self._conclude(event.evidence)
+
+    def tick(self, now: float) -> list[Do]:
+        """Return what is to be done to the job now, and set `due`."""
+        if now >= self._time_up and not self._final_state:
+            self.stop(Cause(Reason.TIME_LIMIT), now)
+        actions = self._keep_lease(now)
+        if self._planned.get(Do.KILL, inf) <= now:
+            self._planned = {Do.KILL: now, Do.ABANDON: now + self._timings.unkillable_after}
+            self._done.update((Do.SAVE_STACKS, Do.TERM))
+            self._set(paused=False)
+        for action, when in list(self._planned.items()):
+            if when <= now:
+                del self._planned[action]
+                self._done.add(action)
+                actions.append(action)
+
+        deadlines = list(self._planned.values())
+        if not self._final_state:
+            deadlines.append(self._time_up)
+        if self.is_under_lease:
+            deadlines.append(self._next_pause if self.report.paused else self.lease_end)
+        self.due = min(deadlines, default=inf)
+        return actions
+
+    def _keep_lease(self, now: float) -> list[Do]:
+        if Do.START in self._planned and now >= self.lease_end:  # it stood still between "go" and the start
+            del self._planned[Do.START]
+            self._set(state=NodeState.ARMED, started=None)
+            self._time_up = inf
+        if not self.is_under_lease:
+            return []
+        if self._final_state:
+            if now >= self.lease_end or self.report.paused:
+                self.kill(now)
+            return []
+        if self.report.paused and self._has_lease(now):
+            self._set(paused=False)
+            self.last_output = now  # the pause was no hang
+            return [Do.RESUME]
+        if not self.report.paused and now >= self.lease_end:
+            self._set(paused=True)
+            self._next_pause = now
+        if self.report.paused and now >= self._next_pause:
+            self._next_pause = now + self._timings.pause_again
+            return [Do.PAUSE]
+        return []
+
+    def _has_lease(self, now: float) -> bool:
+        """True if the lease will last until the next beat can renew it."""
+        return self.lease_end > now + self._rules.beat_interval
+
+    def _on_exit(self, event: Exited, now: float) -> None:
+        self._set(ended=self._epoch + now, exit_code=event.code)
+        if self._final_state:
+            return
+        if event.code == 0 and Do.START in self._done:
+            self._final_state = NodeState.SUCCEEDED
+            self._end_processes(now + self._timings.last_words)
+        else:
+            self._set(problem=event.problem)
+            self.stop(Cause(Reason.FAILED, self._name), now)
+            self._final_state = NodeState.FAILED
+
+    def _on_review(self, stall: Stall | None, now: float) -> None:
+        if self._final_state or self.report.paused:
+            return
+        limit = self._rules.collective_timeout or inf
+        if stall and stall.seconds < min(self._timings.stall_after, limit):
+            stall = None
+        if stall != self.report.stall:
+            self._set(stall=stall)
+        if stall and stall.seconds >= limit:
+            self.stop(Cause(Reason.HANG, node=stall.node, detail=stall.describe()), now)
+
+    def _conclude(self, evidence: Outcome) -> None:
+        assert self._final_state
+        report = self.report
+        self._set(state=self._final_state, paused=False)
+        seconds = 0.0
+        if report.started is not None:
+            seconds = max(0.0, (report.ended or report.stopped_at or report.started) - report.started)
+        self.outcome = replace(
+            evidence,
+            state=self._final_state,
+            started=report.started is not None,
+            seconds=seconds,
+            exit_code=report.exit_code,
+            problem=report.problem.message if report.problem else "",
+        )
+
+    def _note_who_was_missing(self, cause: Cause, now: float) -> None:
+        # Whoever gives a node up has waited for longer than `late_after`, so by now every node misses the same one.
+        limit = self._timings.late_after if cause.kind is Reason.LOST else self._timings.silent_after
+        heard = {name: round(seconds, 2) for name, seconds in self._silences.items()}
+        self._set(silent_at_stop=self._silent_for(limit), heard_at_stop=heard)
+        if now - self._thawed_at <= self._rules.patience:
+            self._set(stood_still=round(self._stood_still, 1))
+
+    def _silent_for(self, limit: float) -> tuple[str, ...]:
+        return tuple(name for name, seconds in self._silences.items() if seconds > limit and name != self._name)
+
+    def _end_processes(self, term_at: float) -> None:
+        self._plan(Do.TERM, term_at)
+        self._plan(Do.KILL, term_at + self._rules.grace)
+
+    def _plan(self, action: Do, when: float) -> None:
+        """Plan an action. Each is done once, and can only be brought forward."""
+        if action not in self._done:
+            self._planned[action] = min(when, self._planned.get(action, inf))
+
+    def _set(self, **changes: Any) -> None:
+        self.report = replace(self.report, **changes)

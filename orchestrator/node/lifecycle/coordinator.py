@@ -1,0 +1,481 @@
+"""The coordinator: it starts an attempt, stops it, and gets the next one agreed.
+
+There is one `Coordinator` for each attempt on each node, and it acts only while its supervisor leads. It speaks to
+every supervisor, its own included, in beats, and learns all that it knows from their statuses. So one that takes over
+starts in ARMING, and passes through the phases until it has caught up with what the others tell it.
+
+    Phase       The supervisors                       It goes on when                              To
+    ----------  ------------------------------------  -------------------------------------------  ----------
+    ARMING      run `setup`, and wait                 every member is armed                        RUNNING
+                                                      a member cannot arm, or is lost              STOPPING
+    RUNNING     run the job                           a member fails or is lost, or the job hangs  STOPPING
+    STOPPING    end the job                           every member has ended, or is given up       FENCING
+                                                      ... and the policy gives up                  ENDED
+    FENCING     vouch for the attempt no more         no job can be running, and the pause is over CHECKING
+    CHECKING    check their GPUs and RDMA ports       the policy has chosen the next members       CANVASSING
+                                                      too few nodes are fit                        FENCING
+                                                      the policy gives up                          ENDED
+    CANVASSING  promise to refuse lower ballots       a quorum has promised                        PROPOSING
+    PROPOSING   store the next record                 a quorum has stored it                       the next attempt
+    ENDED       leave, once their job has ended
+
+In any phase the run has ENDED when every member has finished, when the user has stopped it, or when it has waited too
+long for nodes. CHECKING, CANVASSING and PROPOSING fall back to FENCING when the quorum is lost.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Collection, Union
+
+from ..protocol.pool import Ballot, Beat, Ending, Fitness, Phase, Proposal, Record, Result, Status, Vote
+from ..protocol.rules import Rules
+from ..protocol.runs import Cause, NodeState, Reason
+from . import lease, notifications, policy, voting
+from .notifications import Notify
+from .roster import Roster
+
+BETWEEN_ATTEMPTS = (Phase.FENCING, Phase.CHECKING, Phase.CANVASSING, Phase.PROPOSING)
+_AT_WORK = (NodeState.ARMING, NodeState.ARMED, NodeState.RUNNING)
+
+
+@dataclass(frozen=True)
+class Send:
+    node: str
+    message: Beat | Status
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """A quorum has stored this record, so its attempt may be armed."""
+
+    record: Record
+
+
+CoordinatorAction = Union[Send, Notify, Agreed]
+
+
+class Coordinator:
+    def __init__(
+        self, name: str, pool: tuple[str, ...], rules: Rules, record: Record, linked: Collection[str], now: float
+    ) -> None:
+        """`linked` has the nodes that were ever heard directly, not through a controller; the supervisor adds to it."""
+        self.phase = Phase.ARMING
+        self.due = inf  # when `review` must be called next
+        self.roster = Roster(pool, record, rules.timings, now)
+        self.is_able = False
+        self.is_done = False  # the run has ended, and no node that it hears needs it any more
+
+        self._name = name
+        self._rules = rules
+        self._timings = rules.timings
+        self._record = record
+        self._linked = linked
+
+        self._cause: Cause | None = None
+        self._ending: Ending | None = None
+        self._present: dict[str, Status] = {}
+        self._waits_for = ""
+        self._stall = ""
+        self._was_failure_told = False
+
+        self._leading_since = now
+        self._quorum_since = inf
+        self._work_seen_at = now  # when a member was last heard to be at work
+        self._cause_since = inf
+        self._gives_up_at = inf
+        self._next_check = inf
+        self._start_at = 0.0
+
+        self._check = 0.0
+        self._checked_nodes: tuple[str, ...] = ()
+        self._next_record: Record | None = None
+        self._ballot: Ballot | None = None
+        self._proposal: Proposal | None = None
+
+        self._next_beat = now
+        self._last_news: object = None
+        self._actions: list[CoordinatorAction] = []
+
+    def lead(self, now: float, silent_since: dict[str, float]) -> None:
+        """Begin to act. `silent_since` has the coordinators whose silence has led to that."""
+        self.roster.listen(now, silent_since)
+        self._leading_since = now
+        self._work_seen_at = now
+        self._quorum_since = inf
+        self._next_beat = now
+        self.due = now
+
+    def forgive(self, seconds: float, now: float) -> None:
+        """Allow for time in which this node stood still, which is no fault of the others."""
+        self.roster.forgive(seconds, now)
+        self._leading_since = now
+        self._work_seen_at = min(now, self._work_seen_at + seconds)
+        self._gives_up_at += seconds
+
+    def hear(self, node: str, status: Status, now: float) -> None:
+        """Take a status of this attempt. A review is due at once if it brings news."""
+        before = self.roster.status(node)
+        self.roster.hear(node, status, now)
+        if before is None or news_in(before) != news_in(status):
+            self.due = now
+        if status.cause and not self._cause and node not in self.roster.finished:
+            self._set_cause(status.cause, now)
+        if status.ending and is_binding(status.ending, self._record):
+            if not self._ending or status.ending.is_announced:
+                self._ending = status.ending
+
+    def review(self, now: float, wall_time: float) -> list[CoordinatorAction]:
+        """Go through as many phases as the nodes' statuses allow, and then send the beats that are due."""
+        self._take_attendance(now)
+        self._end_if_over(now)
+        if self.phase is Phase.ARMING:
+            self._arm(now, wall_time)
+        if self.phase is Phase.RUNNING:
+            self._watch(now)
+        if self.phase is Phase.STOPPING:
+            self._stop(now)
+        if self.phase in BETWEEN_ATTEMPTS and self._quorum_since == inf:
+            self.phase = Phase.FENCING
+        if self.phase is Phase.FENCING:
+            self._fence(now)
+        if self.phase is Phase.CHECKING:
+            self._choose_members(now)
+        if self.phase is Phase.CANVASSING:
+            self._canvass(now)
+        if self.phase is Phase.PROPOSING:
+            self._propose(now)
+        if self._ending:
+            self._wind_up(self._ending, now)
+        self._beat(now)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _take_attendance(self, now: float) -> None:
+        self._present = self.roster.present(now)
+        if self.roster.is_quorum(self._present):
+            self._quorum_since = min(self._quorum_since, now)
+        else:
+            self._quorum_since = inf
+        hears_all_at_work = all(name in self._present for name in self.roster.unfinished)
+        self.is_able = self._quorum_since < inf or hears_all_at_work
+        if self._at_work():
+            self._work_seen_at = now
+
+    def _end_if_over(self, now: float) -> None:
+        """Notice the ends that need no decision."""
+        if self._ending:
+            pass
+        elif not self.roster.unfinished:
+            self._end(Result.SUCCEEDED)
+        elif self._cause and self._cause.on_purpose:
+            self._end(Result.STOPPED)
+        elif not self._cause and now - self._work_seen_at > self._longest_wait:
+            self._end(Result.UNKNOWN, reason=f"{self.roster.unfinished[0]} is not heard")
+        elif self.phase is Phase.FENCING and now >= self._gives_up_at:
+            absent = [name for name in self.roster.pool if name not in self._present]
+            result = Result.UNKNOWN if self.roster.is_quorum(absent) else Result.FAILED
+            self._end(result, reason=self._waits_for)
+        if self._ending:
+            self.phase = Phase.ENDED
+
+    # The phases, in order.
+
+    def _arm(self, now: float, wall_time: float) -> None:
+        statuses = [self.roster.status(name) for name in self._record.members]
+        states = [status.state if status else None for status in statuses]
+        has_started = any(status and _has_started(status) for status in statuses) or bool(self.roster.finished)
+        if has_started:  # under another coordinator
+            self.phase = Phase.RUNNING
+        elif self._cause:
+            if NodeState.ARMING not in states or now >= self._cause_since + self._timings.other_problems:
+                self.phase = Phase.STOPPING
+        elif all(state is NodeState.ARMED for state in states):
+            self.phase = Phase.RUNNING
+            self._start_at = wall_time + self._timings.start_lead_a_node * len(states)
+            if self._record.restarts_made > 0:
+                self._actions.append(notifications.of_restart(self._record))
+        elif lost := self._lost_member(now, is_running=False):
+            self._set_cause(Cause(Reason.LOST, lost), now)
+            self.phase = Phase.STOPPING
+
+    def _watch(self, now: float) -> None:
+        if self._cause:
+            self.phase = Phase.STOPPING
+        elif lost := self._lost_member(now, is_running=True):
+            self._set_cause(Cause(Reason.LOST, lost), now)
+            self.phase = Phase.STOPPING
+        elif self._hangs(now):
+            self._set_cause(Cause(Reason.HANG), now)
+            self.phase = Phase.STOPPING
+        elif first := self.roster.status(self._record.members[0]):
+            if first.stall and not self._stall:
+                self._actions.append(notifications.of_stall(first.stall))
+            self._stall = first.stall
+
+    def _stop(self, now: float) -> None:
+        assert self._cause
+        outcomes = self.roster.outcomes()
+        unconfirmed = [name for name in self._record.members if name not in outcomes]
+        if any(self.roster.silence(name, now) < self._timings.silent_after for name in unconfirmed):
+            return
+
+        # The nodes have not checked themselves yet, so this only shows whether a restart is out of the question.
+        decision = self._decide(dict.fromkeys(self._available(), Fitness()))
+        has_quorum = self._quorum_since < inf
+        if isinstance(decision, policy.GiveUp) and (has_quorum or self._record.restarts_left == 0):
+            self._end(Result.FAILED, reason=decision.reason)
+            return
+
+        was_told_by_another = any(status.has_withdrawn and _knows_its_end(status) for status in self._present.values())
+        if has_quorum and not was_told_by_another:
+            self._actions.append(notifications.of_failure(self._record, self._cause, outcomes))
+        self._was_failure_told = has_quorum or was_told_by_another
+        self.phase = Phase.FENCING
+        self._next_check = now + policy.backoff(self._record, self._rules)
+        self._gives_up_at = self._next_check + self._longest_wait
+
+    def _fence(self, now: float) -> None:
+        outcomes = self.roster.outcomes()
+        absent = [name for name in self._record.members if name not in self._present]
+        if self._quorum_since == inf:
+            self._waits_for = f"{', '.join(absent[:3])} cannot be reached, and too few nodes are left to go on without"
+            return
+        if absent and now < self._quorum_since + self._timings.silent_after:
+            return  # after an outage of the network, the nodes come back one by one
+        for name in self._record.members:
+            if name not in outcomes:
+                fenced_at = lease.fenced_at(self.roster, name, self._rules, self._record)
+                if now < fenced_at:
+                    self._waits_for = f"{name} cannot be reached, and may still be running the job"
+                    return
+        if now >= self._next_check:
+            self.phase = Phase.CHECKING
+            self._check = now
+            self._checked_nodes = tuple(self._available())
+
+    def _choose_members(self, now: float) -> None:
+        pool = {}
+        for name in self._available():
+            fitness = self._present[name].fitness
+            if fitness and fitness.check == self._check:
+                pool[name] = fitness
+            elif now < self._check + self._timings.check_limit:
+                return
+            else:
+                pool[name] = Fitness(problem="does not finish its check")
+
+        decision = self._decide(pool)
+        if isinstance(decision, policy.GiveUp):
+            self._end(Result.FAILED, reason=decision.reason)
+        elif isinstance(decision, policy.Wait):
+            self._try_again(decision.obstacle, now + self._timings.check_again)
+        else:
+            self.phase = Phase.CANVASSING
+            self._next_record = decision.record
+            self._ballot = voting.new_ballot(self._name, self._votes().values(), last=self._ballot)
+
+    def _canvass(self, now: float) -> None:
+        assert self._ballot and self._next_record
+        votes = self._votes()
+        promisers = voting.promisers(self._ballot, votes)
+        # This node's own promise is on its disk, so it will not use this ballot for another record after a reboot.
+        if self.roster.is_quorum(promisers) and self._name in promisers:
+            earlier = voting.earlier_record(votes[name] for name in promisers)
+            self._proposal = Proposal(ballot=self._ballot, record=earlier or self._next_record)
+            self.phase = Phase.PROPOSING
+        else:
+            self._unless_vote_fails(votes, voted=promisers, now=now)
+
+    def _propose(self, now: float) -> None:
+        assert self._proposal
+        votes = self._votes()
+        accepters = voting.accepters(self._proposal, votes)
+        if self.roster.is_quorum(accepters):
+            self._actions.append(Agreed(self._proposal.record))
+        else:
+            self._unless_vote_fails(votes, voted=accepters, now=now)
+
+    def _wind_up(self, ending: Ending, now: float) -> None:
+        self.phase = Phase.ENDED
+        if not ending.is_announced and self._has_heard_enough(now):
+            outcomes = self.roster.outcomes()
+            if self._name in self._record.members or ending.result is not Result.UNKNOWN:
+                self._actions.append(notifications.of_ending(self._name, ending, outcomes, self._was_failure_told))
+            self._ending = ending = replace(ending, is_announced=True)
+        # A job in its grace period still needs its lease renewed, so the coordinator leaves last.
+        is_needed = any(status.ending is None or _is_busy(status) for status in self._present.values())
+        self.is_done = ending.is_announced and not is_needed
+
+    # What the phases ask.
+
+    def _lost_member(self, now: float, is_running: bool) -> str | None:
+        """Return a member whose silence ends the attempt."""
+        if not self._at_work() or now < self._leading_since + 2 * self._rules.beat_interval:
+            return None  # with no job of its own side at stake, or no answers yet, it may be this node that is cut off
+        silences = {name: self.roster.silence(name, now) for name in self.roster.unfinished}
+        if is_running and not self._rules.is_network_proved:  # one that was never heard may be behind a firewall
+            silences = {name: seconds for name, seconds in silences.items() if name in self._linked}
+        if not silences:
+            return None
+        name = max(silences, key=lambda each: silences[each])
+
+        if self._can_replace_the_absent():
+            limit = max(self._rules.replace_after, 0.0 if is_running else self._timings.least_patience)
+            if min(silences[name], now - self._quorum_since) >= limit:
+                return name
+        if not is_running:
+            return name if silences[name] >= self._rules.patience else None
+        if silences[name] < self._rules.silence_limit:
+            return None
+        # A job that still writes may not need the silent node. One whose lease runs out is about to be paused anyway.
+        is_leased = lease.length(self._rules, self._record) < inf
+        if is_leased or self._quiet_for(now) >= (self._rules.peer_timeout or 0.0):
+            return name
+        return None
+
+    def _can_replace_the_absent(self) -> bool:
+        absent = [name for name in self._record.members if name not in self._present]
+        is_leased = lease.length(self._rules, self._record) < inf
+        return is_leased and self._quorum_since < inf and len(self._spares()) >= len(absent)
+
+    def _hangs(self, now: float) -> bool:
+        """True if no job has written for `hang_timeout`, by the word of every member that has not finished."""
+        if not self._rules.hang_timeout or self.roster.last_output() == -inf:
+            return False
+        heard_since = min(self.roster.heard_at(name) for name in self.roster.unfinished)
+        return heard_since - self.roster.last_output() >= self._rules.hang_timeout
+
+    def _quiet_for(self, now: float) -> float:
+        return now - self.roster.last_output() - self._rules.beat_interval  # news of output takes a beat
+
+    def _at_work(self) -> bool:
+        """True if some member that it hears has its part of the attempt still before it."""
+        return any(status.state in _AT_WORK and not status.has_finished for status in self._present.values())
+
+    def _available(self) -> list[str]:
+        return [name for name, status in self._present.items() if not status.is_leaving]
+
+    def _spares(self) -> list[str]:
+        return [name for name in self._available() if name not in self._record.members]
+
+    def _votes(self) -> dict[str, Vote]:
+        return {name: status.vote for name, status in self._present.items()}
+
+    def _has_heard_enough(self, now: float) -> bool:
+        """True once a node that has just taken over would know whether its predecessor has announced the end."""
+        is_first_in_line = self._name == self._record.members[0]
+        return is_first_in_line or now >= self._leading_since + self._rules.beat_interval
+
+    @property
+    def _longest_wait(self) -> float:
+        """How long the run waits for nodes, with its GPUs claimed. More restarts ask for more patience."""
+        return self._rules.patience * (self._record.restarts_left + 1)
+
+    def _decide(self, pool: dict[str, Fitness]) -> policy.Decision:
+        assert self._cause
+        return policy.decide(self._record, self._rules, self._cause, self.roster.outcomes(), pool)
+
+    # What the phases do.
+
+    def _set_cause(self, cause: Cause, now: float) -> None:
+        self._cause = cause
+        self._cause_since = now
+
+    def _end(self, result: Result, reason: str = "") -> None:
+        self._ending = Ending(result=result, attempt=self._record.attempt, cause=self._cause, reason=reason)
+        self.phase = Phase.ENDED
+
+    def _try_again(self, obstacle: str, when: float) -> None:
+        self.phase = Phase.FENCING
+        self._waits_for = obstacle
+        self._next_check = when
+
+    def _unless_vote_fails(self, votes: dict[str, Vote], voted: set[str], now: float) -> None:
+        """Go on waiting for votes, unless they will not come."""
+        assert self._ballot
+        if voting.is_outranked(self._ballot, votes.values()):
+            self._try_again("another node has taken over", now + self._rules.beat_interval)
+        elif now >= self._check + self._timings.check_limit:
+            mute = ", ".join([name for name in votes if name not in voted][:3])
+            self._try_again(f"{mute} cannot write to its state_dir", now)
+
+    def _beat(self, now: float) -> None:
+        """Send a beat to every node when one is due, or at once if there is news for them."""
+        news = self.phase, self._ending, self._check, self._ballot, self._waits_for, self.is_able
+        if now >= self._next_beat or news != self._last_news:
+            self._last_news = news
+            self._next_beat = now + self._rules.beat_interval
+            common = self._common_beat(now)
+            vouched_at = lease.all_vouched_at(self.roster, now)
+            for name in self.roster.pool:
+                self._actions.append(Send(name, self._beat_for(name, common, vouched_at)))
+        self.due = self._next_beat
+        if self.phase is Phase.FENCING and self._next_check > now:
+            self.due = min(self.due, self._next_check)
+
+    def _common_beat(self, now: float) -> Beat:
+        silences = {name: self.roster.silence(name, now) for name in self.roster.unfinished}
+        return Beat(
+            attempt=self._record.attempt,
+            phase=self.phase,
+            clock=now,
+            is_able=self.is_able,
+            cause=None if self.phase is Phase.ARMING else self._cause,
+            ending=self._ending,
+            finished=tuple(sorted(self.roster.finished)),
+            silent={name: seconds for name, seconds in silences.items() if seconds > self._timings.late_after},
+            spares=tuple(self._spares()),
+            waits_for=self._waits_for,
+            start_at=self._start_at,
+            check=self._check,
+            checked_nodes=self._checked_nodes if self.phase is Phase.CHECKING else (),
+            ballot=self._ballot,
+            proposal=self._proposal if self.phase is Phase.PROPOSING else None,
+        )
+
+    def _beat_for(self, name: str, common: Beat, vouched_at: float) -> Beat:
+        status = self.roster.status(name)
+        if status is None:
+            return replace(common, record=self._record)
+        if vouched_at == -inf:
+            return replace(common, echo=status.clock)
+        return replace(common, echo=status.clock, lag=max(0.0, self.roster.heard_at(name) - vouched_at))
+
+
+def news_in(status: Status) -> object:
+    """Return the part of a status whose change cannot wait for the next beat."""
+    return (
+        status.attempt,
+        status.state,
+        status.has_finished,
+        status.cause,
+        status.outcome,
+        status.ending,
+        status.is_taken,
+        status.is_leaving,
+        status.has_withdrawn,
+        status.fitness,
+        status.vote,
+        bool(status.stall),
+    )
+
+
+def is_binding(ending: Ending, record: Record) -> bool:
+    """True if an ending holds for the whole pool. One that the user has asked for holds for later attempts too."""
+    if ending.cause and ending.cause.kind in (Reason.DOWN, Reason.RESTART):
+        return True
+    return ending.result is not Result.UNKNOWN and ending.attempt == record.attempt
+
+
+def _has_started(status: Status) -> bool:
+    return status.quiet_for is not None
+
+
+def _is_busy(status: Status) -> bool:
+    return status.state is not None and status.outcome is None
+
+
+def _knows_its_end(status: Status) -> bool:
+    return status.outcome is not None and status.outcome.state is not NodeState.UNKNOWN

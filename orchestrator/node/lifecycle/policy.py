@@ -1,0 +1,231 @@
+"""What follows an attempt. `decide` is the whole policy, whether or not anyone watches the run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Mapping, Union
+
+from ..protocol.pool import Failure, Fitness, Outcome, Record, Replacement
+from ..protocol.rules import Rules
+from ..protocol.runs import Cause, NodeState, Reason
+
+_TRIES_WITHOUT_PROGRESS = 3
+_KILLED_BY_SIGNAL = 128  # exit codes from here up
+
+
+@dataclass(frozen=True)
+class Restart:
+    record: Record
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Another attempt is due, and too few nodes are fit for it."""
+
+    obstacle: str
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str = ""  # empty where no restart was left, or the launch itself failed
+
+
+Decision = Union[Restart, Wait, GiveUp]
+
+
+def decide(
+    record: Record, rules: Rules, cause: Cause, outcomes: Mapping[str, Outcome], pool: Mapping[str, Fitness]
+) -> Decision:
+    """Decide what follows an attempt that has failed.
+
+    `outcomes` lacks the members that have not confirmed their end. `pool` has the nodes that could take part in the
+    next attempt, in the inventory's order, with what each found when it checked itself.
+    """
+    was_launch_refused = record.restarts_made == 0 and not any(each.started for each in outcomes.values())
+    was_node_wiped = any(each.state is NodeState.UNKNOWN for each in outcomes.values())
+    if record.restarts_left == 0 or (was_launch_refused and not was_node_wiped):
+        return GiveUp()
+
+    time_used = record.time_used + max((each.seconds for each in outcomes.values()), default=0.0)
+    if time_used >= (inf if rules.time_limit is None else rules.time_limit):
+        return GiveUp("its time_limit is used up")
+
+    failures = (*record.failures, summarise(record, rules, cause, outcomes))[-_TRIES_WITHOUT_PROGRESS:]
+    if _repeats_everywhere(failures):
+        return GiveUp("every node has failed twice with the same error")
+
+    unfit = _unfit_members(record, outcomes, pool)
+    suspects = _suspects(record, cause, outcomes, pool, failures)
+    replacements = _replacements(record, pool, {**suspects, **unfit}, first=unfit)
+    stand_ins = {each.node: each.spare for each in replacements}
+    for name, reason in unfit.items():
+        if name not in stand_ins:
+            return Wait(f"{name} {reason}, and no spare is fit to take its place")
+
+    if not replacements and (reason := _why_hopeless(failures)):
+        return GiveUp(reason)
+
+    members = tuple(stand_ins.get(name, name) for name in record.members)
+    dropped_rails = sorted({rail for name in members for rail in pool[name].failed_rails})
+    if dropped_rails and len(dropped_rails) >= rules.rails:
+        broken = next(name for name in members if pool[name].failed_rails)
+        return Wait(f"no RDMA rail works on every node, and no spare is fit to take the place of {broken}")
+
+    next_record = replace(
+        record,
+        attempt=record.attempt + 1,
+        members=members,
+        voters=_voters(record, members, pool),
+        restarts_left=record.restarts_left - 1,
+        restarts_made=record.restarts_made + 1,
+        master_port=pool[members[0]].master_port,
+        time_used=time_used,
+        failures=failures,
+        replaced=tuple(name for name in (*record.replaced, *stand_ins) if name not in members),
+        replacements=replacements,
+        dropped_rails=tuple(dropped_rails),
+    )
+    return Restart(next_record)
+
+
+def backoff(record: Record, rules: Rules) -> float:
+    """Return the pause before the next restart, which doubles with each."""
+    doublings = min(record.restarts_made, 20)
+    return min(rules.timings.first_backoff * 2.0**doublings, rules.timings.longest_backoff)
+
+
+def summarise(record: Record, rules: Rules, cause: Cause, outcomes: Mapping[str, Outcome]) -> Failure:
+    """Boil a failed attempt down to what later decisions need."""
+    common_error = ""
+    signatures = {_signature(each) for each in outcomes.values()}
+    if len(outcomes) == len(record.members) > 1 and len(signatures) == 1:
+        common_error = signatures.pop()
+
+    culprit = None if common_error else find_culprit(cause, outcomes)
+    error = ""
+    if culprit and culprit in outcomes and not outcomes[culprit].may_be_secondary:
+        error = outcomes[culprit].error_signature
+
+    saves = [each.saved_checkpoint for each in outcomes.values() if each.started and each.saved_checkpoint is not None]
+    if saves:
+        made_progress = any(saves)
+    else:
+        made_progress = any(each.seconds >= rules.timings.long_attempt for each in outcomes.values())
+    return Failure(
+        culprit=culprit,
+        error=error,
+        common_error=common_error,
+        made_progress=made_progress,
+        saved_nothing=bool(saves) and not made_progress,
+    )
+
+
+def find_culprit(cause: Cause, outcomes: Mapping[str, Outcome]) -> str | None:
+    """Return the node that caused the failure, or None where none stands out.
+
+    A node that only saw its peer go away may exit before that peer does, so the first to fail is not always to blame.
+    """
+    first = outcomes.get(cause.node or "")
+    if cause.kind is not Reason.FAILED or first is None or not first.may_be_secondary:
+        return cause.node
+    with_own_error = [name for name, each in outcomes.items() if each.error_signature and not each.may_be_secondary]
+    return with_own_error[0] if len(with_own_error) == 1 else None
+
+
+def _signature(outcome: Outcome) -> str:
+    """Return what two nodes' failures must share to count as the same; empty where another try may well succeed."""
+    if outcome.problem or outcome.may_be_secondary or not outcome.exit_code:
+        return ""
+    if outcome.error_signature:
+        return outcome.error_signature
+    if outcome.exit_code >= _KILLED_BY_SIGNAL:
+        return ""
+    return f"{outcome.exit_code} {outcome.error_line}"
+
+
+def _repeats_everywhere(failures: tuple[Failure, ...]) -> bool:
+    if len(failures) < 2:
+        return False
+    before, last = failures[-2:]
+    return bool(last.common_error) and last.common_error == before.common_error and not last.made_progress
+
+
+def _why_hopeless(failures: tuple[Failure, ...]) -> str:
+    """Return why another attempt on the same nodes is not worth making, or nothing."""
+    if len(failures) < _TRIES_WITHOUT_PROGRESS or any(each.made_progress for each in failures):
+        return ""
+    errors = {each.error for each in failures}
+    if len(errors) == 1 and failures[-1].error:
+        return f"three attempts in a row have failed with the same error, {failures[-1].error}"
+    if all(each.saved_nothing for each in failures):
+        return "three attempts in a row have failed without saving a new checkpoint"
+    return ""
+
+
+def _unfit_members(record: Record, outcomes: Mapping[str, Outcome], pool: Mapping[str, Fitness]) -> dict[str, str]:
+    """Return the members that cannot take part in the next attempt, each with the reason."""
+    unfit = {}
+    for name in record.members:
+        if name not in pool:
+            unfit[name] = "was lost"
+        elif name in outcomes and outcomes[name].is_stuck:
+            unfit[name] = "has processes that survive KILL"
+        elif pool[name].problem:
+            unfit[name] = pool[name].problem
+    return unfit
+
+
+def _suspects(
+    record: Record,
+    cause: Cause,
+    outcomes: Mapping[str, Outcome],
+    pool: Mapping[str, Fitness],
+    failures: tuple[Failure, ...],
+) -> dict[str, str]:
+    """Return the members that a spare should replace if there is one, each with the reason."""
+    suspects = {}
+    culprit = failures[-1].culprit
+    if culprit and len(failures) > 1 and failures[-2].culprit == culprit:
+        suspects[culprit] = "has caused the failure twice in a row"
+    if culprit and cause.kind in (Reason.LOST, Reason.SIGNAL):
+        suspects[culprit] = "was lost"
+
+    # A link that went down on several nodes points at the switch, and a fault of every GPU at the job.
+    flapped = [name for name, each in outcomes.items() if each.lost_link]
+    if len(flapped) == 1:
+        suspects[flapped[0]] = "lost a link of the job's network"
+    faulty = [name for name, each in outcomes.items() if each.has_gpu_fault]
+    if len(faulty) == 1 or len(faulty) < len(record.members):
+        suspects.update(dict.fromkeys(faulty, "had a hardware fault"))
+
+    for name in record.members:
+        if name in pool and pool[name].failed_rails:
+            suspects[name] = "has an RDMA port that no longer works"
+    return suspects
+
+
+def _replacements(
+    record: Record, pool: Mapping[str, Fitness], reasons: Mapping[str, str], first: Mapping[str, str]
+) -> tuple[Replacement, ...]:
+    """Pair nodes with spares while the spares last. The nodes in `first` cannot run at all, so they come first."""
+    idle = [name for name, fitness in pool.items() if name not in record.members and not fitness.problem]
+    sound = [name for name in idle if not pool[name].failed_rails]
+    spares = [name for name in sound if name not in record.replaced]
+    spares += [name for name in record.replaced if name in sound]
+
+    nodes = [*first, *(name for name in record.members if name in reasons and name not in first)]
+    if len(spares) < len(first):  # a spare with a broken rail is better than no node
+        spares = [*spares, *(name for name in idle if name not in sound)][: len(first)]
+    return tuple(Replacement(node=node, spare=spare, reason=reasons[node]) for node, spare in zip(nodes, spares))
+
+
+def _voters(record: Record, members: tuple[str, ...], pool: Mapping[str, Fitness]) -> tuple[str, ...]:
+    """Return who votes on the record after the next.
+
+    Nodes that are away keep their vote, as they may come back, but only while the members remain a majority.
+    """
+    voters = list(dict.fromkeys([*members, *pool]))
+    away = [name for name in record.voters if name not in pool]
+    room = max(0, 2 * len(members) - 1 - len(voters))
+    return (*voters, *away[:room])

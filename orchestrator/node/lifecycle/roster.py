@@ -1,0 +1,93 @@
+"""What a coordinator knows of the pool during one attempt: whom it hears, and what each node said last."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Collection
+
+from ..protocol.pool import Outcome, Record, Status
+from ..protocol.rules import Timings
+
+
+class Roster:
+    def __init__(self, pool: tuple[str, ...], record: Record, timings: Timings, now: float) -> None:
+        self.pool = pool
+        self.members = record.members
+        self.created = now
+        self.finished: set[str] = set()  # members whose command has exited with 0, by their own word or another's
+        self._voters = record.voters
+        self._silent_after = timings.silent_after
+        self._statuses: dict[str, Status] = {}
+        self._heard: dict[str, float] = {}
+        self._vouched: dict[str, float] = {}
+        self._silent_since = dict.fromkeys(pool, now)
+
+    def listen(self, now: float, silent_since: dict[str, float]) -> None:
+        """Start to expect answers. `silent_since` has the coordinators that this node has missed already."""
+        self._silent_since = {name: silent_since.get(name, now) for name in self.pool}
+
+    def hear(self, name: str, status: Status, now: float) -> None:
+        self._statuses[name] = status
+        self._heard[name] = now
+        self._silent_since[name] = now
+        if status.has_finished:
+            self.finished.add(name)
+        is_echo_ours = status.echo <= now  # a reboot has set this node's clock back if it is not
+        if is_echo_ours and not status.is_taken and not status.has_withdrawn:
+            self._vouched[name] = status.echo
+
+    def forgive(self, seconds: float, now: float) -> None:
+        """Take time in which this node itself stood still out of the others' silence."""
+        self._silent_since = {name: min(now, since + seconds) for name, since in self._silent_since.items()}
+
+    def status(self, name: str) -> Status | None:
+        """Return the node's last status, however old."""
+        return self._statuses.get(name)
+
+    def outcomes(self) -> dict[str, Outcome]:
+        """Return the outcome of each member that has confirmed its end."""
+        statuses = [(name, self._statuses.get(name)) for name in self.members]
+        return {name: status.outcome for name, status in statuses if status and status.outcome}
+
+    def heard_at(self, name: str) -> float:
+        return self._heard.get(name, -inf)
+
+    def vouched_at(self, name: str) -> float:
+        return self._vouched.get(name, -inf)
+
+    def silence(self, name: str, now: float) -> float:
+        """Return for how long the node has not answered."""
+        return now - self._silent_since[name]
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [name for name in self.members if name not in self.finished]
+
+    def present(self, now: float) -> dict[str, Status]:
+        """Return the nodes that answer, and that follow no other coordinator, in the pool's order."""
+        found = {}
+        for name in self.pool:
+            status = self._statuses.get(name)
+            if status and not status.is_taken and now - self._heard[name] < self._silent_after:
+                found[name] = status
+        return found
+
+    def last_output(self) -> float:
+        """Return the last moment at which any job is known to have written output, or to have started."""
+        moments = [
+            self._heard[name] - status.quiet_for
+            for name, status in self._statuses.items()
+            if status.quiet_for is not None
+        ]
+        return max(moments, default=-inf)
+
+    def is_quorum(self, names: Collection[str]) -> bool:
+        """True if these nodes may decide on the next attempt: all members, or most voters with a member among them.
+
+        Any two such sets overlap. Spares alone are never one, so members that hear each other need no spare's word.
+        """
+        members = [name for name in self.members if name in names]
+        if len(members) == len(self.members):
+            return True
+        voters = [name for name in self._voters if name in names]
+        return bool(members) and 2 * len(voters) > len(self._voters)

@@ -1,0 +1,541 @@
+"""One node's part in a run, through all its attempts.
+
+A supervisor does what the coordinator's beats say, and answers each with its status. As a member it runs the attempt
+(`attempt.py`), and as a spare it only stands by. It decides no restart. When its turn comes (`succession.py`), it also
+runs the coordinator, with which it exchanges the same messages as with any other.
+
+It acts on a record, and tells of a vote, only once the driver has stored it.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from math import inf
+from typing import Any, Union
+
+from ..protocol.orders import Order, Standing, Verb
+from ..protocol.pool import Beat, Ending, Fitness, Outcome, Phase, Record, Result, Status, StoredState, Vote
+from ..protocol.rules import Rules
+from ..protocol.runs import Cause, NodeState, Problem, Reason
+from . import lease, voting
+from .attempt import Attempt, Do, Examined, Exited, Happened, JobEvent, Reviewed
+from .coordinator import BETWEEN_ATTEMPTS, Agreed, Coordinator, Send, is_binding, news_in
+from .notifications import Notify
+from .succession import Succession
+
+
+class Signal(Enum):
+    TIME = auto()  # `due` has come
+    OUTPUT = auto()  # the job has written
+    INTRODUCED = auto()  # the controller has told it where the other supervisors listen
+    TERMINATED = auto()  # its process was sent TERM, as in a shutdown
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: str
+    message: Beat | Status
+    is_relayed: bool = False  # by a controller
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The answer to `Store`."""
+
+    state: StoredState
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class StopAttempt:
+    """A controller passes on why an attempt has to stop."""
+
+    attempt: int
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class CallOff:
+    """The user has typed `down` or `restart`, or Ctrl-C."""
+
+    cause: Cause
+    force: bool = False  # kill the job without grace
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write this to disk with fsync, after any earlier one, and answer with `Stored`."""
+
+    state: StoredState
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Make the attempt's files, claim the GPUs, fetch the checkpoint and run `setup`. Job events follow."""
+
+    record: Record
+    refusal: Problem | None = None  # or else only end the attempt, for this reason
+
+
+@dataclass(frozen=True)
+class Check:
+    """Check this node for the next attempt, and answer with a `Fitness`."""
+
+    check: float
+    nodes: tuple[str, ...]  # all that take part
+
+
+class Claims(Enum):
+    RELEASE_GPUS = auto()
+    LEAVE = auto()  # release all, and end the process
+
+
+Event = Union[Signal, Heard, Stored, StopAttempt, CallOff, Ending, Fitness, JobEvent]  # an Ending is from a controller
+Action = Union[Send, Notify, Store, Arm, Check, Claims, Do]
+
+
+def event_for(order: Order) -> Event | None:
+    """Return the event that a controller's order is, if it concerns more than the driver."""
+    if order.verb is Verb.INTRODUCE:
+        return Signal.INTRODUCED
+    if order.verb is Verb.STOP_ATTEMPT and order.cause:
+        return StopAttempt(order.attempt, order.cause)
+    if order.verb is Verb.CALL_OFF and order.cause:
+        return CallOff(order.cause, order.force)
+    return order.ending
+
+
+def standing_of(state: StoredState) -> Standing:
+    """Return how the run stands, as far as a stored state tells."""
+    return Standing(
+        generation=state.generation,
+        attempt=state.record.attempt,
+        restarts_left=state.record.restarts_left,
+        replacements=state.record.replacements,
+        ending=state.ending,
+    )
+
+
+class Supervisor:
+    def __init__(
+        self,
+        name: str,
+        pool: tuple[str, ...],
+        rules: Rules,
+        state: StoredState,
+        now: float,
+        epoch: float,
+        missed_attempt: int = 0,
+        missed_outcome: Outcome | None = None,
+    ) -> None:
+        """`epoch` is the wall time at which the clock read 0.
+
+        A node that is taken back after a reboot arms for no attempt up to `missed_attempt`. `missed_outcome` is what
+        its disk says of its part in the attempt of `state`.
+        """
+        self.state = state
+        self.attempt: Attempt | None = None  # the last one that it has armed
+        self._spares: tuple[str, ...] = ()  # those that stand by, as the coordinator last said
+        self._waits_for = ""
+        self.due = now
+
+        self._name = name
+        self._pool = pool
+        self._rules = rules
+        self._timings = rules.timings
+        self._epoch = epoch
+        self._missed_attempt = missed_attempt
+        self._missed_outcome: Outcome | None = None  # set for a member that has missed the current attempt
+        self._stored: Stored | None = None
+        self._last_to_store: StoredState | None = None
+        self._linked = {name}
+        self._is_leading = False
+        self._is_terminated = False
+        self._holds_gpus = name in state.record.members
+        self._expires_at = now + rules.timings.introduction + rules.timings.introduction_a_node * len(pool)
+        self._own_messages: deque[Beat | Status] = deque()
+        self._actions: list[Action] = []
+        self._enter(state.record, now)
+        if self._missed_outcome and missed_outcome:
+            self._missed_outcome = missed_outcome
+
+    def _enter(self, record: Record, now: float) -> None:
+        """Set up all that holds for one attempt only."""
+        self._coordinator = Coordinator(self._name, self._pool, self._rules, record, self._linked, now)
+        self._succession = Succession(self._name, self._pool, record, self._timings, now)
+        self._is_member = self._name in record.members
+        self._cause: Cause | None = None
+        self._last_beat: Beat | None = None
+        self._last_news: object = None
+        self._check = 0.0
+        self._fitness: Fitness | None = None
+        self._vouched: dict[str, float] = {}  # when it last did, to each coordinator
+        self._has_withdrawn = False
+        self._missed_outcome = None
+        if self._is_member and record.attempt <= self._missed_attempt:
+            self._missed_outcome = Outcome(state=NodeState.UNKNOWN)
+            self._vouched[""] = now  # to whomever, before the reboot
+        if self._is_leading:
+            self._coordinator.lead(now, silent_since={})
+
+    def step(self, event: Event, now: float) -> list[Action]:
+        if now - self.due > self._timings.stood_still:
+            self._thaw(now - self.due, now)
+        self._handle(event, now)
+        if self._is_leading and event is Signal.TIME and now >= self._coordinator.due:
+            self._coordinate(now)
+        self._settle(now)
+        while self._own_messages:
+            self._handle(Heard(self._name, self._own_messages.popleft()), now)
+            self._settle(now)
+        if self._may_leave():
+            self._actions.append(Claims.LEAVE)
+        self.due = self._next_due(now)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def standing(self) -> Standing:
+        """Return what a controller is told of the run."""
+        is_about_to_arm = self._is_about_to_arm
+        return replace(
+            standing_of(self.state),
+            is_live=True,
+            is_busy=self.is_job_alive or is_about_to_arm,
+            first_to_arm=self._record.attempt
+            if is_about_to_arm
+            else max(self._record.attempt, self._missed_attempt) + 1,
+            spares=self._spares,
+            waits_for=self._waits_for,
+        )
+
+    # Events.
+
+    def _handle(self, event: Event, now: float) -> None:
+        if isinstance(event, Heard):
+            self._hear(event, now)
+        elif event is Signal.OUTPUT:
+            if self.attempt and self.attempt.last_output is not None:
+                self.attempt.last_output = max(self.attempt.last_output, now)
+        elif event is Signal.INTRODUCED:
+            self._be_introduced(now)
+        elif event is Signal.TERMINATED:
+            self._is_terminated = True
+            if self._is_member and not self._has_finished:
+                self._stop(Cause(Reason.SIGNAL, self._name), now)
+        elif isinstance(event, Stored):
+            self._stored = event
+        elif isinstance(event, Fitness):
+            self._fitness = event
+        elif isinstance(event, StopAttempt):
+            if event.attempt == self._record.attempt:
+                self._stop(event.cause, now)
+        elif isinstance(event, CallOff):
+            self._call_off(event, now)
+        elif isinstance(event, Ending):
+            if is_binding(event, self._record):
+                self._end(event, now)
+        elif isinstance(event, (Happened, Exited, Reviewed, Examined)) and self.attempt:
+            self.attempt.hear(event, now)
+
+    def _thaw(self, seconds: float, now: float) -> None:
+        self._coordinator.forgive(seconds, now)
+        self._succession.forgive(seconds, now)
+        if self.attempt:
+            self.attempt.note_thaw(seconds, now)
+
+    def _be_introduced(self, now: float) -> None:
+        if self._expires_at < inf:
+            self._expires_at = inf
+            self._succession.led_until = now
+
+    def _call_off(self, order: CallOff, now: float) -> None:
+        if not self.state.ending or self.state.ending.result is Result.UNKNOWN:
+            is_silent = order.cause.kind is Reason.RESTART  # the run goes on, under new supervisors
+            self._end(Ending(Result.STOPPED, self._record.attempt, order.cause, is_announced=is_silent), now)
+        if self.attempt:
+            self.attempt.stop(order.cause, now)
+            if order.force:
+                self.attempt.kill(now)
+
+    def _hear(self, heard: Heard, now: float) -> None:
+        node, message = heard.node, heard.message
+        if self._expires_at < inf:
+            return  # it does not know yet where the others are, which an attempt may need
+        if not heard.is_relayed:
+            self._linked.add(node)
+        if message.record and message.record.attempt > self._record.attempt:
+            self._adopt(message.record, now)
+        if isinstance(message, Status):
+            if message.attempt == self._record.attempt:
+                self._coordinator.hear(node, message, now)
+            return
+        if message.attempt == self._record.attempt:
+            self._obey(node, message, now)
+        self._answer(node, message, now)
+
+    def _obey(self, node: str, beat: Beat, now: float) -> None:
+        self._succession.hear(node, beat, now)
+        if node != self._name and self._succession.led_until == now:
+            self._is_leading = False
+
+        # These are facts, whichever coordinator tells of them.
+        self._coordinator.roster.finished.update(beat.finished)
+        attempt = self._current_attempt
+        if attempt:
+            attempt.renew_lease(lease.start_of(beat))
+            attempt.note_finished(self._coordinator.roster.finished)
+        is_taken = self._is_taken(node, now)
+        if not is_taken:
+            self._last_beat = beat
+            self._spares = beat.spares
+            self._waits_for = beat.waits_for
+            self._note_silences(now)
+        if beat.cause:
+            self._stop(beat.cause, now)
+        if beat.ending and (is_binding(beat.ending, self._record) or not (is_taken or self.is_job_alive)):
+            self._end(beat.ending, now)
+        if is_taken or self._is_leaving:
+            return
+
+        if beat.phase is Phase.RUNNING and attempt:
+            attempt.go(beat.start_at, now)
+        if beat.phase in BETWEEN_ATTEMPTS and not self.is_job_alive:
+            self._prepare_next_attempt(beat)
+
+    def _prepare_next_attempt(self, beat: Beat) -> None:
+        self._has_withdrawn = True
+        if beat.phase is Phase.CHECKING and beat.check != self._check:
+            self._check = beat.check
+            self._actions.append(Check(check=beat.check, nodes=beat.checked_nodes))
+        elif beat.phase is Phase.CANVASSING and beat.ballot:
+            self._change(vote=voting.promise(self.state.vote, beat.ballot))
+        elif beat.phase is Phase.PROPOSING and beat.proposal:
+            self._change(vote=voting.accept(self.state.vote, beat.proposal))
+        if self._stored and self._stored.error:
+            self._last_to_store = None  # try again; the disk may have room by now
+
+    def _adopt(self, record: Record, now: float) -> None:
+        """Go on to a later attempt that a quorum has agreed. What is left of an earlier one here dies at once."""
+        if self.attempt and not self.attempt.outcome:
+            self.attempt.stop(self._cause or Cause(Reason.LOST, self._name), now)
+            self.attempt.kill(now)
+        self._change(record=record, vote=Vote())
+        self._waits_for = ""
+        self._enter(record, now)
+
+    def _stop(self, cause: Cause, now: float) -> None:
+        self._cause = self._cause or cause
+        if self._current_attempt:
+            self._current_attempt.stop(cause, now)
+
+    def _end(self, ending: Ending, now: float) -> None:
+        known = self.state.ending
+        if known is None or (ending.is_announced and not known.is_announced):
+            self._change(ending=ending)
+        if ending.cause and self.attempt and not self.attempt.outcome:
+            self.attempt.stop(ending.cause, now)
+
+    # What follows from the events.
+
+    def _coordinate(self, now: float) -> None:
+        actions = self._coordinator.review(now, wall_time=self._epoch + now)
+        for action in actions:
+            if isinstance(action, Agreed):
+                self._adopt(action.record, now)
+            elif isinstance(action, Send):
+                self._send(action.node, action.message)
+            else:
+                self._actions.append(action)
+
+    def _settle(self, now: float) -> None:
+        if now >= self._expires_at:
+            self._expires_at = inf
+            self._succession.led_until = now
+            cause = Cause(Reason.EXPIRED, self._name)
+            self._stop(cause, now)
+            self._end(Ending(Result.UNKNOWN, self._record.attempt, cause, is_announced=True), now)
+        if not self._is_leading and self._expires_at == inf and now >= self._succession.takes_over_at:
+            self._is_leading = True
+            self._coordinator.lead(now, self._succession.missed())
+        if self.state != self._last_to_store:
+            self._last_to_store = self.state
+            self._actions.append(Store(self.state))
+        self._arm_if_due(now)
+        if self.attempt and not self.attempt.outcome:
+            self._note_silences(now)
+            self._actions += self.attempt.tick(now)
+        self._release_gpus_if_unneeded()
+        self._tell_of_changes(now)
+
+    def _arm_if_due(self, now: float) -> None:
+        record, stored = self._record, self._stored
+        if (
+            not self._is_about_to_arm
+            or self.is_job_alive
+            or not stored
+            or stored.state.record.attempt != record.attempt
+        ):
+            return
+        self.attempt = Attempt(self._name, record, self._rules, self._epoch)
+        self._holds_gpus = True
+        refusal = None
+        ending = self.state.ending
+        cause = self._cause or (ending and ending.cause)
+        if self._is_terminated:
+            cause = Cause(Reason.SIGNAL, self._name)
+        if cause:
+            self.attempt.stop(cause, now)
+            refusal = Problem("the attempt was stopped before it was armed")
+        elif stored.error:
+            refusal = Problem(f"its state_dir cannot be written: {stored.error}", "Free some space there.")
+        self._actions.append(Arm(record, refusal))
+
+    def _note_silences(self, now: float) -> None:
+        """Tell the attempt whom the coordinator misses, and whether this node misses the coordinator."""
+        attempt = self._current_attempt
+        if attempt:
+            silences = dict(self._last_beat.silent) if self._last_beat else {}
+            for node, since in self._succession.missed().items():
+                is_late = now - since > self._timings.late_after
+                if is_late and not self._is_leading and self._expires_at == inf and node in self._record.members:
+                    silences[node] = now - since
+            attempt.note_silences(silences)
+
+    def _release_gpus_if_unneeded(self) -> None:
+        """The run keeps a member's GPUs between attempts, for as long as a restart may follow."""
+        if not self._holds_gpus or self.is_job_alive:
+            return
+        is_last_part_over = self._outcome is not None and self._record.restarts_left == 0
+        if is_last_part_over or not self._is_member or self.state.ending:
+            self._holds_gpus = False
+            self._actions.append(Claims.RELEASE_GPUS)
+
+    def _may_leave(self) -> bool:
+        is_part_over = not self._is_member or self._outcome is not None
+        if not self._is_leaving or self.is_job_alive or not is_part_over:
+            return False
+        if not self._stored or self._stored.state != self.state:
+            return False
+        if self._is_leading and not self._is_terminated:
+            return self._coordinator.is_done
+        return True
+
+    def _next_due(self, now: float) -> float:
+        deadlines = [self._expires_at, now + self._rules.beat_interval]
+        if self._is_leading:
+            deadlines.append(self._coordinator.due)
+        elif self._expires_at == inf:
+            deadlines.append(self._succession.takes_over_at)
+        if self.attempt and not self.attempt.outcome:
+            deadlines.append(self.attempt.due)
+        return max(now, min(deadlines))
+
+    # Its status.
+
+    def _tell_of_changes(self, now: float) -> None:
+        """Send the status, unasked, to each coordinator that it hears, if there is news in it."""
+        news = news_in(self._status(now, echo=now))
+        if news != self._last_news:
+            self._last_news = news
+            for node, beat in self._succession.coordinators(now).items():
+                self._answer(node, beat, now)
+
+    def _answer(self, node: str, beat: Beat, now: float) -> None:
+        is_current = beat.attempt == self._record.attempt
+        is_taken = is_current and self._is_taken(node, now)
+        if is_current and not is_taken and not self._has_withdrawn:
+            self._vouched[node] = now
+        elsewhere = [now - when for other, when in self._vouched.items() if other != node]
+        status = replace(
+            self._status(now, echo=beat.clock if is_current else -1.0),
+            is_taken=is_taken,
+            record=self._record if beat.attempt < self._record.attempt else None,
+            vouched_elsewhere=min(elsewhere, default=None),
+        )
+        self._send(node, status)
+
+    def _status(self, now: float, echo: float) -> Status:
+        attempt, outcome, stored = self._current_attempt, self._outcome, self._stored
+        state, cause, quiet_for, stall = None, self._cause, None, ""
+        if attempt:
+            state = attempt.report.state
+            cause = attempt.report.cause or cause
+            if attempt.last_output is not None:
+                quiet_for = 0.0 if attempt.report.paused else max(0.0, now - attempt.last_output)
+            if attempt.report.stall:
+                stall = attempt.report.stall.describe()
+        elif outcome:
+            state = outcome.state
+            if state is not NodeState.SUCCEEDED:
+                cause = cause or Cause(Reason.LOST, self._name)
+        elif self._is_member:
+            state = NodeState.ARMING
+
+        vote = Vote()
+        if stored and not stored.error and stored.state.record.attempt == self._record.attempt:
+            vote = stored.state.vote
+        return Status(
+            attempt=self._record.attempt,
+            clock=now,
+            echo=echo,
+            state=state,
+            has_finished=self._has_finished,
+            cause=cause,
+            outcome=outcome,
+            ending=self.state.ending,
+            is_leaving=self._is_leaving,
+            quiet_for=quiet_for,
+            stall=stall,
+            has_withdrawn=self._has_withdrawn,
+            fitness=self._fitness,
+            vote=vote,
+        )
+
+    def _send(self, node: str, message: Beat | Status) -> None:
+        if node == self._name:
+            self._own_messages.append(message)
+        else:
+            self._actions.append(Send(node, message))
+
+    def _change(self, **changes: Any) -> None:
+        self.state = replace(self.state, **changes)
+
+    def _is_taken(self, coordinator: str, now: float) -> bool:
+        """True if this node follows another coordinator than that one."""
+        return self._succession.followed(now) not in (None, coordinator)
+
+    @property
+    def _record(self) -> Record:
+        return self.state.record
+
+    @property
+    def _current_attempt(self) -> Attempt | None:
+        if self.attempt and self.attempt.number == self._record.attempt:
+            return self.attempt
+        return None
+
+    @property
+    def _outcome(self) -> Outcome | None:
+        """How its part in the current attempt has ended."""
+        return self._current_attempt.outcome if self._current_attempt else self._missed_outcome
+
+    @property
+    def _is_about_to_arm(self) -> bool:
+        return self._is_member and not self._missed_outcome and not self._current_attempt
+
+    @property
+    def _has_finished(self) -> bool:
+        if self._current_attempt:
+            return self._current_attempt.report.finished
+        return self._missed_outcome is not None and self._missed_outcome.state is NodeState.SUCCEEDED
+
+    @property
+    def is_job_alive(self) -> bool:
+        """True while anything of any attempt may be left on this node."""
+        return self.attempt is not None and self.attempt.outcome is None
+
+    @property
+    def _is_leaving(self) -> bool:
+        return self._is_terminated or self.state.ending is not None

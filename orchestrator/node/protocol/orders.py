@@ -1,0 +1,165 @@
+"""What a controller asks of a run's supervisors, and what they tell it of the run as a whole."""
+
+import zlib
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Dict, List, Optional, Tuple
+
+from ..ranges import Ranges
+from . import Question, Request
+from .commands import Container
+from .pool import Ending, Replacement
+from .recipes import Recipe
+from .runs import Cause, KnownAttempt, Manifest, Report, Ticket, Where
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Where the pool's supervisors and copiers listen, in the pool's order."""
+
+    addresses: Ranges = ()
+    ports: Ranges = ()
+    copier_ports: Ranges = ()
+
+    @property
+    def digest(self) -> int:
+        return zlib.crc32(repr((self.addresses, self.ports, self.copier_ports)).encode())
+
+
+class Verb(str, Enum):
+    ASK = "ask"  # send the standing now, and at every change
+    INTRODUCE = "introduce"  # with `directory`
+    STOP_ATTEMPT = "stop-attempt"  # with `attempt` and `cause`; another attempt may follow
+    END = "end"  # with `ending`, which another node has told of
+    CALL_OFF = "call-off"  # with `cause` and `force`; the user ends the run
+    RELAY = "relay"  # with `line`, a message of another supervisor; without, this controller offers to pass them on
+
+
+@dataclass(frozen=True)
+class Order:
+    verb: Verb
+    generation: Optional[int] = None  # a supervisor of any other generation ignores the order
+    attempt: int = 0
+    cause: Optional[Cause] = None
+    force: bool = False
+    ending: Optional[Ending] = None
+    directory: Optional[Directory] = None
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How the run stands, as one node knows it. The controller stores what all nodes say in the same form."""
+
+    generation: int = 0
+    attempt: int = 0  # the latest that was agreed; 0 where the node knows nothing of the run
+    restarts_left: int = 0
+    replacements: Tuple[Replacement, ...] = ()  # those made for that attempt
+    ending: Optional[Ending] = None
+    # Where a supervisor lives:
+    is_live: bool = False
+    is_frozen: bool = False  # it does not answer, so the other fields are from its disk
+    is_busy: bool = False  # something of a job may be left on the node
+    first_to_arm: int = 0  # it will begin no attempt before this one
+    spares: Tuple[str, ...] = ()
+    waits_for: str = ""
+    port: int = 0
+    copier_port: int = 0
+    directory: int = 0  # the digest of the one that it has
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class Enrol(Question[Optional[Standing]]):
+    """Starts the node's supervisor. It may be sent again. The reply is None where a stop mark forbids it."""
+
+    op = "enrol.enrol"
+    recipe: Recipe
+    manifest: Manifest  # for the first attempt; the node adds the members, and its part of the plan
+    pool: Ranges  # the members in rank order, and then the spares
+    size: int  # how many are members
+    restarts: int
+    master_port: int
+    missed_attempt: int = 0  # for a node that is taken back: the latest attempt that the controller knows
+
+
+@dataclass(frozen=True)
+class Polled:
+    standing: Standing
+    report: Optional[Report] = None
+
+
+@dataclass(frozen=True)
+class Poll(Question[Polled]):
+    """Passes orders to the supervisor, and asks how the run and one attempt stand."""
+
+    op = "supervise.attempts.poll"
+    where: Where
+    is_member: bool  # or else there is no report to ask for
+    generation: Optional[int] = None  # None from a command that only looks on
+    orders: Tuple[Order, ...] = ()
+    wait: float = 0.0  # so long at most, for the supervisor to leave or to go on to a later attempt
+
+
+@dataclass(frozen=True)
+class Relay(Request[None, Tuple[str, str]]):
+    """Carries the supervisors' messages where they cannot reach each other.
+
+    Each event is a node's name and a line for it. What the controller sends to the call are lines for this node.
+    """
+
+    op = "supervise.attempts.relay"
+    run: str
+    node: str
+
+    @property
+    def is_idle(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a node has of one run, or of all."""
+
+    attempts: List[KnownAttempt]
+    mark: int  # no controller of a lower generation may start or stop anything here
+    time: float
+    tickets: List[Ticket] = field(default_factory=list)
+    standings: Dict[str, Standing] = field(default_factory=dict)  # by run
+
+
+@dataclass(frozen=True)
+class Stop(Question[Holdings]):
+    """Leaves a stop mark, and ends the run here. A higher mark forbids that, unless the cause is `down`."""
+
+    op = "supervise.attempts.stop"
+    where: Where  # the latest attempt that the controller knows
+    generation: int
+    cause: Cause
+    grace: Optional[float]
+    container: Optional[Container]
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Sweep(Question[Report]):
+    """Ends what a supervisor that is gone or frozen has left of an attempt."""
+
+    op = "supervise.attempts.sweep"
+    where: Where
+    cause: Cause
+    grace: Optional[float]
+
+
+@dataclass(frozen=True)
+class ListRuns(Question[Holdings]):
+    op = "supervise.attempts.holdings"
+    node: str
+    run: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class RemoveRun(Question[None]):
+    op = "supervise.attempts.remove"
+    node: str
+    run: str

@@ -1,0 +1,185 @@
+"""What the supervisors of a run tell each other, and what each stores of it. `lifecycle/` has the rules.
+
+These messages carry names, numbers and words for a person, never a command.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Dict, NamedTuple, Optional, Tuple
+
+from .ranks import RankNews
+from .runs import Cause, NodeState
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What the policy remembers of an attempt that failed."""
+
+    culprit: Optional[str] = None  # the node that caused it, where one stands out
+    error: str = ""  # the culprit's error line, without what differs from node to node
+    common_error: str = ""  # the same, where every node failed in one way
+    made_progress: bool = False
+    saved_nothing: bool = False  # the job has checkpoints, it started, and it began no new one
+
+
+@dataclass(frozen=True)
+class Replacement:
+    node: str
+    spare: str
+    reason: str  # completes "which ..."
+
+
+@dataclass(frozen=True)
+class Record:
+    """The whole state of a run that outlasts an attempt. A quorum stores each one before its attempt is armed."""
+
+    attempt: int
+    members: Tuple[str, ...]  # in rank order
+    voters: Tuple[str, ...]  # the nodes that agree on the next record
+    restarts_left: int
+    master_port: int = 0
+    restarts_made: int = 0  # since the user last started the run
+    time_used: float = 0.0  # of the time limit, by earlier attempts
+    failures: Tuple[Failure, ...] = ()  # the last few, oldest first
+    replaced: Tuple[str, ...] = ()  # former members; as spares, they are the last resort
+    replacements: Tuple[Replacement, ...] = ()  # those made for this attempt
+    dropped_rails: Tuple[int, ...] = ()  # RDMA rails that this attempt goes without
+
+
+class Ballot(NamedTuple):
+    """Names one try of one coordinator to get the next record agreed. A higher ballot outranks a lower."""
+
+    number: int
+    node: str
+
+
+@dataclass(frozen=True)
+class Proposal:
+    ballot: Ballot
+    record: Record
+
+
+@dataclass(frozen=True)
+class Vote:
+    """Where a node stands on the next record."""
+
+    promised: Optional[Ballot] = None  # it accepts no proposal under a lower ballot
+    accepted: Optional[Proposal] = None
+
+
+class Result(str, Enum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    UNKNOWN = "unknown"  # some nodes have given up; the others are out of reach, and may go on without them
+
+
+@dataclass(frozen=True)
+class Ending:
+    """No attempt follows this one."""
+
+    result: Result
+    attempt: int
+    cause: Optional[Cause] = None
+    reason: str = ""  # why there is no restart, though one was left
+    is_announced: bool = False  # a coordinator has posted it, or it needs no notification
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """What a supervisor writes to disk, with fsync, before it acts on any of it."""
+
+    record: Record
+    vote: Vote = Vote()
+    ending: Optional[Ending] = None
+    generation: int = 0  # that of the controller which enrolled the node
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended on one node. Nothing of the job is left there, unless `is_stuck`."""
+
+    state: NodeState  # UNKNOWN where a reboot, or the death of a supervisor, has wiped out the answer
+    started: bool = False
+    seconds: float = 0.0  # for which the command ran
+    exit_code: Optional[int] = None
+    problem: str = ""  # why it could not arm
+    error_line: str = ""  # the last error in its output, or else its last line
+    error_signature: str = ""  # the error without what differs from node to node; empty if the output shows none
+    may_be_secondary: bool = False  # the error is one that a peer's death, or the network, can cause
+    has_gpu_fault: bool = False
+    lost_link: bool = False  # a link of the job's network went down
+    is_stuck: bool = False  # processes of the job survive KILL
+    saved_checkpoint: Optional[bool] = None  # whether it began a newer one; None for a job without checkpoints
+
+
+@dataclass(frozen=True)
+class Fitness:
+    """What a node found when it checked itself for the next attempt."""
+
+    check: float = 0.0  # which of the coordinator's checks this answers
+    problem: str = ""  # why it cannot take part; completes "which ..."
+    failed_rails: Tuple[int, ...] = ()
+    master_port: int = 0  # free here, and claimed in case this node gets rank 0
+
+
+class Phase(str, Enum):
+    """The states of the coordinator. `lifecycle/coordinator.py` has the transitions."""
+
+    ARMING = "arming"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    FENCING = "fencing"
+    CHECKING = "checking"
+    CANVASSING = "canvassing"
+    PROPOSING = "proposing"
+    ENDED = "ended"
+
+
+@dataclass(frozen=True)
+class Beat:
+    """From a coordinator to a supervisor. It says all that the receiver must know, so a lost one needs no memory."""
+
+    attempt: int
+    phase: Phase
+    clock: float  # the sender's
+    echo: Optional[float] = None  # the `clock` of the receiver's last status
+    lag: Optional[float] = None  # how long before that status arrived every member had vouched; see `lease.py`
+    is_able: bool = False  # it hears a quorum, or every member that has not finished
+    record: Optional[Record] = None  # for a receiver that may not have it
+    cause: Optional[Cause] = None
+    ending: Optional[Ending] = None
+    finished: Tuple[str, ...] = ()  # the members whose command has exited with 0
+    silent: Dict[str, float] = field(default_factory=dict)  # members that are late, with their seconds of silence
+    spares: Tuple[str, ...] = ()  # those that stand by
+    waits_for: str = ""  # what keeps the next attempt from starting, in words
+    start_at: float = 0.0  # RUNNING: the wall time at which to start
+    check: float = 0.0  # CHECKING: names the check
+    checked_nodes: Tuple[str, ...] = ()  # CHECKING: all that take part in it
+    ballot: Optional[Ballot] = None  # CANVASSING
+    proposal: Optional[Proposal] = None  # PROPOSING
+    unplaced_rank: Optional[int] = None  # from rank 0's driver: it holds up the others, and its line is not known
+
+
+@dataclass(frozen=True)
+class Status:
+    """From a supervisor to a coordinator: in answer to each beat, and whenever something changes."""
+
+    attempt: int
+    clock: float  # the sender's
+    echo: float  # the `clock` of the last beat
+    is_taken: bool = False  # it follows another coordinator
+    record: Optional[Record] = None  # for a coordinator that is behind
+    state: Optional[NodeState] = None  # of its part in this attempt; None for a spare
+    has_finished: bool = False
+    cause: Optional[Cause] = None
+    outcome: Optional[Outcome] = None
+    ending: Optional[Ending] = None
+    is_leaving: bool = False  # it takes part in no further attempt
+    quiet_for: Optional[float] = None  # seconds since its job last wrote output, or started
+    stall: str = ""  # from rank 0, in words
+    has_withdrawn: bool = False  # it vouches for this attempt no more
+    vouched_elsewhere: Optional[float] = None  # seconds since it last vouched to another coordinator
+    fitness: Optional[Fitness] = None
+    vote: Vote = Vote()
+    ranks: Tuple[RankNews, ...] = ()  # from the driver, to rank 0

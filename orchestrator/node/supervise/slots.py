@@ -1,0 +1,101 @@
+"""Fills a recipe's slots for one attempt: its rank, master, attempt and checkpoint. Pure."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Mapping
+
+from ..protocol.pool import Record
+from ..protocol.recipes import ADDRESS_SLOT, ANY_RANK, ATTEMPT_SLOT, NAME_SLOT, STEP_SLOT, Command, Part, Recipe, Spec
+
+_SLOT = re.compile(r"@orch\.[a-z]+(?:\.[0-9]+)?@")
+_OPENS_THE_STORE = "is_host=1"  # for torchrun's c10d rendezvous
+
+
+@dataclass(frozen=True)
+class Slots:
+    record: Record
+    planned_members: tuple[str, ...]  # those of the first attempt
+    addresses: Mapping[str, str]  # of the pool
+    checked: Mapping[str, str | None] = field(default_factory=dict)  # variables that the node's check has changed
+    checkpoint: str | None = None  # None leaves the one that the controller chose
+
+    @property
+    def has_spare(self) -> bool:
+        return self.record.members != self.planned_members
+
+
+def part_for(recipe: Recipe, has_spare: bool) -> Part:
+    if has_spare and recipe.part_with_spares:
+        return recipe.part_with_spares
+    return recipe.part
+
+
+def fill(recipe: Recipe, slots: Slots) -> Spec:
+    record, part = slots.record, part_for(recipe, slots.has_spare)
+    is_first = record.restarts_made == 0
+    env = part.environment.env if is_first else _variables(recipe, slots, part)
+    return Spec(
+        nodes=record.members,
+        rank=record.members.index(recipe.node),
+        master_port=record.master_port,
+        command=recipe.command if is_first else _command(recipe, slots),
+        environment=replace(part.environment, env={**env, "ORCH_ATTEMPT": str(record.attempt)}),
+        program=recipe.program,
+        script=recipe.script,
+        required_paths=() if is_first else recipe.required_paths,
+        sifts_log=part.sifts_log,
+        devices=part.devices,
+    )
+
+
+def plan_of(recipe: Recipe, slots: Slots, spec: Spec) -> Any:
+    """Return the node's part of the plan as this attempt has it, for its manifest. A plan names no secret."""
+    plan = part_for(recipe, slots.has_spare).plan
+    env = {name: spec.environment.env[name] for name in plan["env"] if name in spec.environment.env}
+    return {**plan, "rank": spec.rank, "env": env, "command": spec.command}
+
+
+def _variables(recipe: Recipe, slots: Slots, part: Part) -> dict[str, str]:
+    """Return a later attempt's variables. What the inventory says of a node holds while that node keeps its rank."""
+    members, env = slots.record.members, dict(part.environment.env)
+    rank, master = members.index(recipe.node), members[0]
+
+    def set_for_torchrun_too(name: str, value: object) -> None:
+        env[name] = env[f"PET_{name}"] = str(value)
+
+    if slots.planned_members[rank] != recipe.node:
+        set_for_torchrun_too("NODE_RANK", rank)
+    if env.get("MASTER_PORT") != str(slots.record.master_port):
+        set_for_torchrun_too("MASTER_PORT", slots.record.master_port)
+    if master != slots.planned_members[0]:
+        set_for_torchrun_too("MASTER_ADDR", slots.addresses[master])
+        if env.get("PET_RDZV_CONF") == _OPENS_THE_STORE:
+            del env["PET_RDZV_CONF"]
+        neighbours = [name for name in members[1:] if slots.addresses[name] == slots.addresses[master]]
+        if rank == 0 and members[1:] and not neighbours:  # or another node of this machine may open it first
+            env.setdefault("PET_RDZV_CONF", _OPENS_THE_STORE)
+
+    for name, value in slots.checked.items():
+        if value is None:
+            env.pop(name, None)
+        else:
+            env[name] = value
+    if slots.checkpoint or (slots.checkpoint is not None and not recipe.later_commands):
+        env["ORCH_CHECKPOINT"] = slots.checkpoint  # a template with none of its own keeps the one that it began from
+    return env
+
+
+def _command(recipe: Recipe, slots: Slots) -> Command:
+    members = slots.record.members
+    later = recipe.later_commands.get(members.index(recipe.node)) or recipe.later_commands.get(ANY_RANK)
+    if not later:
+        return recipe.command
+    step = (slots.checkpoint or "").rpartition("-")[2]
+    values = {ATTEMPT_SLOT: str(slots.record.attempt), STEP_SLOT: step}
+    for rank, name in enumerate(members):
+        values[NAME_SLOT.format(rank=rank)] = name
+        values[ADDRESS_SLOT.format(rank=rank)] = slots.addresses[name]
+    text = later.resumed if later.resumed and step.isdigit() else later.fresh
+    return _SLOT.sub(lambda slot: values.get(slot[0], slot[0]), text)

@@ -1,0 +1,64 @@
+"""How a run stands as a whole, from what each node of its pool says. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from orchestrator.node.protocol.orders import Standing
+from orchestrator.node.protocol.pool import Ending, Result
+from orchestrator.node.protocol.runs import DOWN, RESTART
+
+
+def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool) -> Standing:
+    """Return the run's standing. In it, `is_live` means that some supervisor is still going on with the run.
+
+    `known` is what this machine knew before. `may_go_on_unheard` says that the nodes which have not answered are enough
+    for an attempt.
+    """
+    told = list(answers)
+    generation = max(each.generation for each in [known, *told])
+    told = [each for each in told if each.generation == generation]
+    everything = [*told, known] if known.generation == generation else told
+    latest = max(everything, key=lambda each: each.attempt)
+
+    endings = [each.ending for each in everything if each.ending and _holds_for(each.ending, latest.attempt)]
+    certain = [ending for ending in endings if ending.result is not Result.UNKNOWN]
+    going_on = [each for each in told if each.is_live and not each.is_frozen and not each.ending]
+    summary = Standing(
+        generation=generation,
+        attempt=latest.attempt,
+        restarts_left=latest.restarts_left,
+        replacements=latest.replacements,
+    )
+    if certain:
+        return replace(summary, ending=max(certain, key=lambda ending: ending.is_announced))
+    if going_on:
+        best = max(going_on, key=lambda each: (each.attempt, len(each.spares)))  # one that is cut off hears no spare
+        return replace(summary, is_live=True, spares=best.spares, waits_for=best.waits_for)
+    if endings:
+        return replace(summary, ending=endings[0])
+    if may_go_on_unheard and known.is_live and known.generation == generation:
+        return replace(summary, is_live=True, spares=known.spares, waits_for=known.waits_for)
+    return summary
+
+
+def _holds_for(ending: Ending, attempt: int) -> bool:
+    return ending.attempt == attempt or ending.cause in (DOWN, RESTART)
+
+
+def is_final(standing: Standing) -> bool:
+    """True if no node will start another attempt, unless the user restarts the run."""
+    return standing.ending is not None and standing.ending.result is not Result.UNKNOWN
+
+
+def leads_on_from(standing: Standing, attempt: int) -> bool:
+    """True if the nodes have gone on to a later attempt than this one, or will if it fails."""
+    if standing.attempt > attempt:
+        return standing.is_live
+    return standing.is_live and standing.attempt == attempt and standing.restarts_left > 0
+
+
+def was_stopped_between_attempts(standing: Standing) -> bool:
+    ending = standing.ending
+    return ending is not None and ending.cause in (DOWN, RESTART) and standing.restarts_left > 0
