@@ -61,6 +61,35 @@ def test_every_unreachable_host_gets_its_own_cause_in_one_go(make_cluster, basti
         assert "paramiko" not in result.stderr.lower()
 
 
+# Runs orch with the order of packets that a busy machine gives now and then: one thread's data after another's close.
+LATE_DATA = """
+import runpy, time, paramiko
+
+def close_and_send(channel, close=paramiko.Channel.close):
+    close(channel)
+    late = paramiko.Message()
+    late.add_byte(paramiko.common.cMSG_CHANNEL_DATA)
+    late.add_int(channel.remote_chanid)
+    late.add_string(b"late")
+    time.sleep(0.3)  # by which the server has freed the channel
+    if channel.transport.is_active():
+        channel.transport.packetizer.send_message(late)
+
+paramiko.Channel.close = close_and_send
+runpy.run_module("orchestrator", run_name="__main__")
+"""
+
+
+def test_a_node_whose_channel_closes_does_not_take_down_the_others_behind_a_jump_host(make_cluster):
+    cluster = make_cluster(["fine", "locked"], bastion=True)
+    cluster["locked"].authorized_keys.write_text("")
+    cluster.inventory()
+    result = cluster.run([sys.executable, "-c", LATE_DATA, "exec", "--json", "--", "sh", "-c", "sleep 1; hostname"])
+    fine = result.json()["nodes"][0]
+    assert (fine["error"], fine["stdout"]) == (None, "fine\n")
+    assert "nonexistent channel" not in cluster.bastion.sshd_log.read_text()
+
+
 def test_odd_logins_work(make_cluster):
     per_host = {
         "tcsh": {"shell": "tcsh"},

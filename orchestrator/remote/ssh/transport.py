@@ -20,6 +20,7 @@ from orchestrator.remote.ssh.target import Target
 _WINDOW = 4 << 20  # 80 MB/s at 50 ms; it also bounds what one node can make us hold
 _CHEAP_KEX = "ecdh-sha2-nistp256"  # sshd has it from OpenSSL; its own curve25519 is several times slower
 _ANSWERS = (common.MSG_USERAUTH_PK_OK, common.MSG_USERAUTH_FAILURE)
+_TO_A_CHANNEL = range(common.MSG_CHANNEL_WINDOW_ADJUST, common.MSG_CHANNEL_FAILURE + 1)  # RFC 4254, section 9
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or Python prints its tracebacks on stderr
 
@@ -37,15 +38,31 @@ class _Packets(Packetizer):
         self.answers: queue.SimpleQueue[int] | None = None  # set while `would_accept` waits
         self.opened: dict[int, int] = {}  # a thread -> the last channel that it asked for
         self.refusals: dict[int, str] = {}  # by channel
+        self._closed_channels: set[int] = set()  # by the server's numbers
+        self._sending = threading.Lock()
 
     def start_handshake(self, timeout: float) -> None:
         """The attempt has the time limit; Paramiko's would cost a thread."""
 
     def send_message(self, data: Message) -> None:
-        if data.asbytes()[0] == common.MSG_CHANNEL_OPEN:
-            fields = Message(data.asbytes()[1:])
+        """Sends a message, unless it is for a channel that has been closed.
+
+        Paramiko checks that a channel is open and only later sends, so one thread's data can follow another's close.
+        sshd then ends the whole connection, which at a jump host is that of every node.
+        """
+        packet = data.asbytes()
+        kind = packet[0]
+        if kind == common.MSG_CHANNEL_OPEN:
+            fields = Message(packet[1:])
             _kind, self.opened[threading.get_ident()] = fields.get_binary(), fields.get_int()
-        super().send_message(data)
+        with self._sending:
+            if kind in _TO_A_CHANNEL:
+                channel = int.from_bytes(packet[1:5], "big")
+                if channel in self._closed_channels:
+                    return
+                if kind == common.MSG_CHANNEL_CLOSE:
+                    self._closed_channels.add(channel)
+            super().send_message(data)
 
     def read_message(self) -> tuple[int, Message]:
         kind, message = super().read_message()
@@ -53,6 +70,8 @@ class _Packets(Packetizer):
             fields = Message(message.asbytes())
             number, code = fields.get_int(), common.CONNECTION_FAILED_CODE.get(fields.get_int(), "Failed")
             self.refusals[number] = f"{code}: {fields.get_binary().decode(errors='replace')}"
+        elif kind == common.MSG_CHANNEL_OPEN_SUCCESS:  # the server uses its numbers again
+            self._closed_channels.discard(int.from_bytes(message.asbytes()[4:8], "big"))
         elif self.answers and kind in (*_ANSWERS, common.MSG_SERVICE_ACCEPT, common.MSG_USERAUTH_BANNER):
             self.answers.put(kind)
             return common.MSG_IGNORE, message
