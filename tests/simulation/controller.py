@@ -296,6 +296,9 @@ class SimulatedController(Machine):
             return self.end("not ready") if number == self.since else self.feed(refusal)
         yield self.world.random.choice([0.1, 0.1, 2.0])
         rules = replace(self.rules, pauses=self.machine.pauses, copies=self.cluster.scenario.copies)
+        if rules.time_limit:
+            spent = sum(states.running_time(self.records[earlier]) for earlier in range(self.since, number))
+            rules = replace(rules, time_limit=max(0.0, rules.time_limit - spent))
         rules = control.rules_for(rules, number, self.machine.last_attempt, self.cluster.scenario.has_gpus)
         self.attempt = SimulatedAttempt(number, names, rules, self, frozenset(self.pool) - set(answers))
         self.promises.on_launch(self.attempt)

@@ -60,12 +60,23 @@ def partition(cluster, node, seconds):
 
 
 def cut_ssh(cluster, node, seconds):
+    cluster.promises.seconds_out_of_reach += seconds
     yield from _impair(cluster.world.blocked, _both_ways([node.name], CONTROLLERS), seconds)
 
 
 def cut_off(cluster, node, seconds):
     cluster.promises.disturb(node, seconds * 2)
     yield from _impair(cluster.world.blocked, _both_ways([node.name], [*cluster.nodes, *CONTROLLERS]), seconds * 2)
+
+
+def cut_off_in_stages(cluster, node, seconds):
+    """Cuts one of the node's two networks, and later the other. Until then, the one that is left renews its lease."""
+    first, second = cluster.world.random.sample([cut_fabric, cut_ssh], k=2)
+    first_stage = seconds + 15
+    second_stage = (cluster.scenario.rules.peer_timeout or 0) + 70  # until a spare has taken over
+    cluster.world.spawn(cluster.outside, first(cluster, node, first_stage + second_stage))
+    yield first_stage
+    yield from second(cluster, node, second_stage)
 
 
 def lose_packets(cluster, node, seconds):
@@ -79,13 +90,18 @@ def delay(cluster, node, seconds):
     yield from _impair(cluster.world.delayed, links, seconds, cluster.world.random.choice([1, 4, 16, 32]))
 
 
+def delay_then_cut_off(cluster, node, seconds):
+    """Old messages go on arriving after the cut, and prove nothing new."""
+    yield from delay(cluster, node, min(seconds, 3))
+    yield from cut_off(cluster, node, seconds)
+
+
 def _freeze(cluster, processes, seconds):
     for process in processes:
-        process.frozen += 1
+        process.freeze()
     yield seconds
     for process in processes:
         process.thaw()
-    cluster.world.after(0.001, cluster.promises.check_one_writer)  # the instant after a thaw is not promised
 
 
 def freeze_node(cluster, node, seconds):
@@ -123,6 +139,8 @@ def reboot(cluster, node, seconds):
     cluster.promises.disturb(node, None)
     for process in [node, *node.processes()]:
         process.alive, process.rebooted = False, True
+    for job in node.jobs:
+        node.news[job, "ended"] = cluster.world.now
     yield seconds
     node.alive = not cluster.dead.get(node)
 
@@ -171,6 +189,14 @@ def crash_unattended(cluster, node, seconds):
     yield from crash(cluster, node, 0)
 
 
+def cut_during_restart(cluster, node, seconds):
+    """Fails the job with the controller away, and cuts the node off from the others while they prepare to restart."""
+    seconds += cluster.scenario.rules.stop_grace or 0  # the other nodes may take so long to stop
+    yield from crash_unattended(cluster, node, seconds)
+    yield cluster.world.random.uniform(1, 5)
+    yield from cut_fabric(cluster, node, seconds)
+
+
 def detach(cluster, node, seconds):
     cluster.controllers[0].do(cluster.controllers[0].feed, Signal.LEAVE)
     yield 0
@@ -199,6 +225,13 @@ def restart(cluster, node, seconds):
     yield 0
 
 
+def down_after_restart(cluster, node, seconds):
+    """The `down` meets the marks of the `restart`, whose machine's clock may be ahead."""
+    _type(cluster, "restart")
+    yield seconds / 2
+    _type(cluster, "down")
+
+
 def two_restarts(cluster, node, seconds):
     _type(cluster, "restart")
     yield seconds / 20
@@ -212,5 +245,8 @@ FAULTS = {
         [cut_one_way, partition, lose_packets, delay, freeze_all_nodes, freeze_supervisor, two_restarts], 1
     ),
     **dict.fromkeys([kill_supervisor, reboot, die, fill_disk, suspend_controller, kill_controller, detach, stall], 1),
+    **dict.fromkeys([cut_during_restart, delay_then_cut_off], 2),
+    cut_off_in_stages: 4,
+    down_after_restart: 1,
     **dict.fromkeys([delete_state_dir, ctrl_c], 0.5),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from orchestrator.node.protocol.runs import Occupancy, Ticket
 from orchestrator.node.supervise import turns
 from orchestrator.run import fencing, sharing
-from tests.simulation.promises import Broken
+from tests.simulation.invariants import Broken
 from tests.simulation.world import Machine, World
 
 TICKET_SECONDS, SERVED_BY = 60.0, 600.0
@@ -102,7 +102,8 @@ class Waiter(Machine):
 
     def suspend(self):
         self.world.log(self.name, "is suspended")
-        self.frozen, self.disturbed = self.frozen + 1, True
+        self.freeze()
+        self.disturbed = True
         self.world.after(self.world.random.choice([3, 30, 90]), self.thaw)
 
 

@@ -7,6 +7,7 @@ from orchestrator.node.protocol.ranks import Stall
 from orchestrator.node.protocol.runs import (
     FINAL,
     SUPERSEDED,
+    Beat,
     Holdings,
     KnownAttempt,
     Manifest,
@@ -47,12 +48,38 @@ class SimulatedAttempt:
     def __str__(self):
         return f"attempt {self.number} of {self.controller.name}"
 
+    def has_started_everywhere(self):
+        return all(name in self.jobs and self.jobs[name].started for name in self.names)
+
+    def has_finished_everywhere(self):
+        return all(name in self.jobs and self.jobs[name].finished for name in self.names)
+
+    def has_crashed(self):
+        return any(job.crashed for job in self.jobs.values())
+
+    def longest_run(self):
+        """Returns the seconds from its first start until the last of its jobs was seen to exit."""
+        started = [job for job in self.jobs.values() if job.started]
+        if not started:
+            return 0.0
+        return max(job.exit_seen or job.world.now for job in started) - min(job.started for job in started)
+
+    def shortest_run(self):
+        """Returns the seconds that it surely ran: 0 if some node could not say for how long it did."""
+        if not self.has_started_everywhere():
+            return 0.0
+        if any(job.ran_until is None or job.unsupervised or job.rebooted for job in self.jobs.values()):
+            return 0.0
+        return min(job.ran_until - job.started for job in self.jobs.values())
+
 
 class SimulatedJob(Machine):
     def __init__(self, node, attempt):
         super().__init__(node.world, node.name, like=node)
         self.node, self.attempt, self.driver = node, attempt, None
         self.started = self.finished = None
+        self.ran_until = None  # TERM, or its exit if that came first
+        self.exit_seen = None  # by its supervisor
         self.rebooted = False
         self.armed = self.paused = self.termed = self.crashed = self.unsupervised = False
         self.last_output = 0.0
@@ -71,13 +98,9 @@ class SimulatedJob(Machine):
     def start(self):
         self.started = self.world.now
         self.world.after(self._needs, self.do, self._finish)
-        if self.driver.rules.time_limit:
-            self.world.after(self.driver.rules.time_limit + 1, self.driver.do, self.world.after, 1, self._be_overdue)
+        self.node.promises.invariants.started_jobs.append(self)
         if self._chatty:
             self._print()
-
-    def _be_overdue(self):
-        self.node.promises.on_overdue(self)
 
     def _print(self):
         self.last_output = self.world.now
@@ -91,6 +114,7 @@ class SimulatedJob(Machine):
 
     def term(self):
         self.termed = True
+        self.ran_until = self.ran_until or self.world.now
         if self._dies_after:
             self.world.after(self._dies_after, self.do, self.exit, self._code_on_term)
 
@@ -98,6 +122,8 @@ class SimulatedJob(Machine):
         if self.alive:
             self.world.log(self.name, self.attempt, "exits with", code)
             self.alive, self.crashed = False, bool(code) and not self.termed
+            self.news[self, "ended"] = self.world.now
+            self.ran_until = self.ran_until or self.world.now
             self.world.after(0.001, self.driver.do, self.driver.on_exit, code, problem)
 
 
@@ -110,9 +136,24 @@ class SimulatedDriver(Machine):
         self.machine = Supervisor(attempt.names, self.rank, self.rules, self.clock(), self.epoch)
         attempt.drivers[node.name], self._next = self, None
         self.watchers, self._serial, self._serials = {}, 0, {}  # a dict keeps its order from run to run
+        self.stopping_since = None  # when it first published a cause
+        self.missed = ()  # the nodes that it has last published as silent
+        self.has_taken_go = False
+        self.last_beat = {}  # from each node, by `time_awake`
+        self._beat_arrived = {}  # the world's time, by the sender's rank and clock
+        self.last_message = {}  # of any kind from each node, by the world's time
         self.wake_at(self.machine.due)
 
+    @property
+    def is_stopping(self):
+        return self.stopping_since is not None
+
+    def _show_life(self):
+        if not self.is_stopping:
+            self.news[self.job] = self.world.now
+
     def report(self):
+        self._show_life()
         report = object.__new__(Report)  # as `replace` would, in a fifth of the time
         report.__dict__.update(self.machine.report.__dict__, clock=self.clock(), offset=self.node.offset)
         return report
@@ -129,6 +170,7 @@ class SimulatedDriver(Machine):
             self.world.send(self, line.controller, line.on_output)
 
     def on_exit(self, code, problem):
+        self.job.exit_seen = self.world.now
         self.feed(Exited(code, problem))
         self.feed(Happened.EMPTIED)
         self.world.after(2.0 if self.node.disk_full else 0.001, self.do, self.feed, Happened.FLUSHED)
@@ -148,32 +190,65 @@ class SimulatedDriver(Machine):
         if not last.sequel:
             last.sequel = SimulatedAttempt(last.number + 1, last.names, rules, last.controller, frozenset())
             last.sequel.drivers = last.drivers
-            node.promises.on_restart_in_place(last)
+            node.promises.on_restart_in_place(last, self)
         last.sequel.rules = min(last.sequel.rules, rules, key=lambda each: each.time_limit or 0)  # by who ran longest
         self._next = node.make(last.sequel, rules).driver
         self._next._serial, self._next._serials = self._serial + 100, self._serials
         return self.feed(Happened.RESTARTED)
 
+    def _note_message(self, heard):
+        sender = self.attempt.names[heard.rank]
+        self.last_message[sender] = self.world.now
+        if isinstance(heard.beat, Beat) and heard.beat.in_place == self.rules.in_place:
+            self.last_beat[sender] = self.time_awake()
+            self._beat_arrived[heard.rank, heard.beat.clock] = self.world.now
+
     def feed(self, event):
+        self._show_life()
+        if isinstance(event, Heard):
+            self._note_message(event)
         for action in self.machine.step(event, self.clock()):
             if isinstance(action, Send):
                 peer = self.attempt.drivers.get(self.attempt.names[action.rank])
                 self._serial += 1
+                if isinstance(action.beat, Beat) and action.beat.lag is not None:
+                    echo_arrived = self._beat_arrived[action.rank, action.beat.echo]
+                    self.node.promises.on_proof_sent(self.job, moment=echo_arrived - action.beat.lag / self._rate)
                 if peer:
                     self.world.send(self, peer, peer.hear, self.rank, self._serial, action.beat)
             else:
-                self._perform(action)
+                self._perform(action, event)
         self.wake_at(self.machine.due)
 
-    def _perform(self, action):
+    def _check_report(self, report, event):
+        """Tells the promises what is new in a report that `event` has led to."""
+        promises = self.node.promises
+        if report.started is not None and not self.has_taken_go:
+            self.has_taken_go = True
+            promises.on_go(self.job)
+        for name in report.silent:
+            if name not in self.missed:
+                promises.on_silence_reported(self, name)
+        self.missed = report.silent
+        if report.cause and not self.is_stopping:
+            self.stopping_since = self.world.now
+            message = event.beat if isinstance(event, Heard) else event
+            was_told = getattr(message, "cause", None) is not None
+            if not was_told:
+                promises.on_own_verdict(self, report.cause)
+        if report.cause:
+            promises.on_cause(self.attempt, report.cause)
+
+    def _perform(self, action, event):
         job, promises = self.job, self.node.promises
         if action is Do.PUBLISH:
             report = self.report()
             words = report.state.value, report.cause or "", *report.silent, f"sequel {report.sequel.value}"
             self.world.log(self.name, self.attempt, *words)
-            job.armed |= report.state is NodeState.ARMED
-            if report.cause:
-                promises.on_cause(self.attempt, report.cause)
+            if report.state is NodeState.ARMED and not job.armed:
+                job.armed = True
+                self.node.on_armed(self.attempt)
+            self._check_report(report, event)
             if report.state in FINAL:
                 self.node.saved[self.attempt] = report  # room for it is set aside
             for line in self.watchers:
@@ -185,20 +260,22 @@ class SimulatedDriver(Machine):
             job.do(job.start)
             promises.on_start(job)
         elif action is Do.PAUSE and not job.paused:
-            job.paused, job.frozen = True, job.frozen + 1
+            job.paused = True
+            job.freeze()
         elif action in (Do.RESUME, Do.TERM):
             if job.paused:
                 job.paused = False
                 job.thaw()
-                promises.check_one_writer()
+                promises.on_resume()
             if action is Do.TERM:
                 job.term()
         elif action is Do.KILL:
             job.exit(137)
         elif action is Do.SAVE_STACKS:
-            self.world.after(3, self.do, self.feed, Happened.STACKS_SAVED)
+            takes = self.world.random.choice([0.2, 3, 3, 40])
+            self.world.after(takes, self.do, self.feed, Happened.STACKS_SAVED)
         elif action is Do.POST_END:
-            promises.posts.append(self.attempt)
+            promises.on_node_posts(self.attempt)
         elif action is Do.RESTART:
             self._restart()
         elif action is Do.LEAVE:
@@ -207,8 +284,9 @@ class SimulatedDriver(Machine):
 
 
 class SimulatedNode(Machine):
-    def __init__(self, world, name, scenario, promises):
+    def __init__(self, world, name, scenario, promises, on_armed):
         super().__init__(world, name)
+        self.on_armed = on_armed
         self.scenario, self.promises = scenario, promises
         self.offset = self.wall_time() - 1e9
         self.jobs = []
@@ -277,12 +355,14 @@ class SimulatedNode(Machine):
         return Holdings(known, self.mark, self.wall_time())
 
     def stop(self, request, reply):
+        found = [job for job in self.jobs if job.alive]
         before, generation = self.mark, marks.next_mark(self.mark, request)
         if generation and not self.disk_full:
             self.mark = generation
         for job in reversed(self.attempts()) if marks.may_stop(self.mark, request) else ():
             if not marks.is_newer(job.attempt.number, before, request):
                 yield from self._end(job, request)
+        self.promises.on_stop_answered(self, request, found)
         reply(self.holdings())
 
     def _end(self, job, request):

@@ -39,12 +39,16 @@ class World:
         link = source.name, target.name
         if self.blocked.get(link) or (self.lossy.get(link) and self.random.random() < 0.5):
             return
-        self.after(0.001 + self.random.random() * (0.01 + self.delayed.get(link, 0)), target.do, work, *arguments)
+        takes = 0.001 + self.random.random() * (0.01 + self.delayed.get(link, 0))
+        self.after(takes, target.do, target.receive, dict(source.news), work, arguments)
 
-    def run(self, until):
+    def run(self, until, check=None):
+        """Takes every step up to that time. `check` sees what each step has left, just before the next is taken."""
         queue = self._queue
         while queue and queue[0][0] <= until:
             self.now, _, work, arguments = heapq.heappop(queue)
+            if check:
+                check()
             work(*arguments)
 
 
@@ -60,6 +64,12 @@ class Machine:
         )
         self.epoch = like.epoch if like else 1e9 - self._zero + chance.choice([0, 0, chance.uniform(-500, 500)])
         self._alarm = inf
+        # All that this computer can know of each job, from the messages that it has had. Under the job is the last
+        # moment at which its supervisor was alive and not stopping; under `(job, "ended")`, one at which it was dead.
+        self.news = like.news if like else {}
+        self.thawed_at = -inf
+        self._frozen_at = 0.0
+        self._frozen_for = 0.0
 
     def clock(self):
         return self._zero + self.world.now * self._rate
@@ -73,8 +83,27 @@ class Machine:
         elif self.alive:
             work(*arguments)
 
+    def receive(self, news, work, arguments):
+        """Takes a message, and with it all that its sender knew."""
+        for subject, moment in news.items():
+            if moment > self.news.get(subject, -inf):
+                self.news[subject] = moment
+        work(*arguments)
+
+    def time_awake(self):
+        """Reads a clock that stands still during a freeze."""
+        return self.world.now - self._frozen_for
+
+    def freeze(self):
+        if not self.frozen:
+            self._frozen_at = self.world.now
+        self.frozen += 1
+
     def thaw(self):
         self.frozen -= 1
+        if not self.frozen:
+            self.thawed_at = self.world.now
+            self._frozen_for += self.world.now - self._frozen_at
         waiting, self._waiting = self._waiting, []
         for work, arguments in waiting:
             self.do(work, *arguments)
