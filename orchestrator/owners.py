@@ -6,6 +6,7 @@ import os
 from orchestrator.text import printable
 
 _MOST_BYTES = 48  # it is part of a socket's name on the nodes
+_STOCK_LOGINS = {"root", "admin", "user", "ubuntu", "debian", "centos", "rocky", "ec2-user", "azureuser", "opc"}
 
 
 def me() -> str:
@@ -15,6 +16,11 @@ def me() -> str:
     except (KeyError, OSError):  # a container's user may have no name
         name = f"uid {os.getuid()}"
     return tidied(name)
+
+
+def is_anonymous() -> bool:
+    """Whether the user goes by a login that comes with a system image, which a colleague's machine may have too."""
+    return me() in _STOCK_LOGINS and not os.environ.get("ORCH_OWNER", "").strip()
 
 
 def tidied(name: str) -> str:

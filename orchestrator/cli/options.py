@@ -27,7 +27,7 @@ InventoryOption = Annotated[
     str | None, typer.Option("--inventory", "-i", metavar="INV", help="Inventory file, or hosts as a,b,")
 ]
 RunArgument = Annotated[
-    str | None, typer.Argument(metavar="RUN", help="An id, a unique prefix or a job name. Default: the latest run.")
+    str | None, typer.Argument(metavar="RUN", help="An id, a unique prefix or a job name. Default: your latest run.")
 ]
 Limit = Annotated[
     str | None, typer.Option("--limit", "-l", metavar="NODES", help="Only these nodes or groups; !x leaves x out.")

@@ -196,7 +196,8 @@ def _verdict(culprit: Suspect, case: Case, suspects: list[Suspect]) -> Verdict:
     cause, fix = shortened(case.cause, _LONGEST_CAUSE), case.known.fix
     everywhere = everywhere and case.weight < Weight.HINT  # what the network did may pass
     if everywhere:
-        cause, fix = cause.replace("on this node", "on every node"), fix.replace("on this node", "on every node")
+        cause = cause.replace("on this node", "on every node")
+        fix = fix.replace("on this node", "on every node").replace("this node's", "any node's")
     if others and case.weight >= Weight.SYMPTOM and case.kind in _WAITING:  # it is a witness, and no more
         evidence.insert(0, f"seen first on {culprit.node.name}:")
         return Verdict(culprit.node.name, case.rank, cause, evidence, fix, case.kind, blameless=True)

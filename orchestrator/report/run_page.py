@@ -9,7 +9,7 @@ from orchestrator import hosts
 from orchestrator.failures.model import Verdict
 from orchestrator.failures.progress import Progress
 from orchestrator.inventory.model import Job
-from orchestrator.node.secrets import MASK, looks_secret
+from orchestrator.node.secrets import MASK, looks_like_token, looks_secret
 from orchestrator.plan.model import Plan
 from orchestrator.report import axes, charts, curves, excerpts
 from orchestrator.report.masking import PageMasker, values_in
@@ -62,6 +62,7 @@ def _command(job: Job) -> str:
 def _secrets(run: Run, plan: Plan | None) -> Iterator[str]:
     job = run.cluster.job
     yield from (os.environ.get(name, "") for name in job.secrets)
+    yield from (value for name, value in os.environ.items() if looks_like_token(name, value))
     yield from values_in(f"{_command(job)}\n{job.setup or ''}")
     planned = [node.env for node in plan.nodes] if plan else []
     for env in (job.params, *planned, *(node.env for node in run.cluster.nodes)):

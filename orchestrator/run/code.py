@@ -41,7 +41,7 @@ def _save(run: Run, record: Taken) -> None:
 
 def take(run: Run, reporter: Reporter) -> None:
     with contents.in_use():
-        _save(run, snapshot.take(run.cluster.job, run.cluster.nodes, reporter))
+        _save(run, snapshot.take(run.cluster.job, run.cluster.nodes, reporter, inventory=run.cluster.source))
 
 
 def copy(model: Run, run: Run) -> None:

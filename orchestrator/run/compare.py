@@ -19,6 +19,7 @@ from orchestrator.inventory.requirements import with_packages
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import Item, Snapshot
+from orchestrator.node.secrets import MASK, looks_like_token
 from orchestrator.remote.fleet import Fleet
 from orchestrator.run import code, results
 from orchestrator.run.contact import Contact
@@ -102,7 +103,7 @@ def of_working_tree(run: Run, source: str | None, reporter: Reporter) -> Side:
     cluster = load(source or run.cluster.source)
     job = prepare.with_template_files(with_packages(cluster.job))
     syncing = job if job.sync or run.from_nodes else run.cluster.job  # `sync` may have been typed with --set
-    taken = snapshot.take(syncing, cluster.nodes, reporter) if syncing.sync else None
+    taken = snapshot.take(syncing, cluster.nodes, reporter, inventory=cluster.source) if syncing.sync else None
     return Side(
         "now", replace(cluster, job=job), taken.code if taken else None, snapshot.read(taken) if taken else None
     )
@@ -131,8 +132,16 @@ def compare(one: Side, other: Side) -> Comparison:
 
 def _pairs(one: Values, other: Values) -> dict[str, tuple[str | None, str | None]]:
     return {
-        key: (one.get(key) or None, other.get(key) or None) for key in one | other if one.get(key) != other.get(key)
+        key: (_shown(key, one.get(key)), _shown(key, other.get(key)))
+        for key in one | other
+        if one.get(key) != other.get(key)
     }
+
+
+def _shown(key: str, value: str | None) -> str | None:
+    if value and looks_like_token(key.rpartition(".")[2], value):
+        return MASK
+    return value or None
 
 
 def _job(cluster: Cluster) -> Values:

@@ -63,16 +63,17 @@ def in_latest_folder(cluster: Cluster) -> Cluster:
     runs = lookup.readable(all_runs(), has_folder, Contact()) if workdir.is_per_run(cluster) else []
     if not runs:
         return workdir.filled(cluster)
-    folders = {node.name: node.workdir for node in runs[-1].cluster.nodes}
+    run = lookup.latest(runs)
+    folders = {node.name: node.workdir for node in run.cluster.nodes}
     nodes = (replace(node, workdir=folders.get(node.name, node.workdir)) for node in cluster.nodes)
-    return workdir.filled(replace(cluster, nodes=tuple(nodes)), runs[-1].id)
+    return workdir.filled(replace(cluster, nodes=tuple(nodes)), run.id)
 
 
 def environment_on(name: str, reference: str | None, source: str | None, contact: Contact) -> tuple[Node, Environment]:
     """As the named run had it there, or the latest that used the node. With no such run, as the inventory has it."""
     runs = [lookup.find(reference, source, contact)] if reference else lookup.candidates(source, contact)
     used = lookup.readable(runs, lambda run: any(name in each.names for each in run.attempts()), contact)
-    run = used[-1] if used else runs[0] if reference else None
+    run = lookup.latest(used) if used else runs[0] if reference else None
     cluster = run.cluster if run else load(source)
     node = next((node for node in cluster.nodes if node.name == name), None)
     if not node:

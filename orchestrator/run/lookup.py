@@ -27,7 +27,7 @@ class NoSuchRun(InputError):
 
 def find(reference: str | None, source: str | None, contact: Contact) -> Run:
     """The run to look at: the user's latest that `reference` can mean, or else a colleague's."""
-    return _latest(_meant(reference, candidates(source, contact, reference)))
+    return latest(_meant(reference, candidates(source, contact, reference)))
 
 
 def find_to_stop(reference: str | None, source: str | None, contact: Contact) -> Run:
@@ -42,7 +42,10 @@ def find_to_stop(reference: str | None, source: str | None, contact: Contact) ->
 def find_to_remove(reference: str, source: str | None, contact: Contact) -> Run:
     """The run for `clean`: the one with that id, or else the user's latest that `reference` can mean."""
     own, _ = _find_own(reference, source, contact)
-    return own[-1]
+    removable = [run for run in own if run.id == reference or may_remove(run)]
+    if not removable:
+        raise InputError(f'no run that matches "{reference}" was started on this machine', left_alone(own))
+    return removable[-1]
 
 
 def find_anywhere(reference: str, cluster: Cluster, contact: Contact) -> Run:
@@ -50,7 +53,13 @@ def find_anywhere(reference: str, cluster: Cluster, contact: Contact) -> Run:
     matching = _matching(all_runs(), reference) or _matching(_ask_nodes(cluster, contact), reference)
     if not matching:
         raise NoSuchRun(f'no run is called "{reference}"', _LISTS_THEM)
-    return _latest(matching)
+    return latest(matching)
+
+
+def latest(runs: list[Run]) -> Run:
+    """The user's newest run, so that a colleague's is not mistaken for it; without one, anybody's newest."""
+    own = [run for run in runs if is_own(run)]
+    return (own or runs)[-1]
 
 
 def is_recorded(reference: str) -> bool:
@@ -64,6 +73,17 @@ def is_own(run: Run) -> bool:
         if run.owner:
             return run.owner == owners.me()
         return not run.from_nodes
+    except OrchError:  # the command that takes the run reports its damaged record
+        return True
+
+
+def may_remove(run: Run) -> bool:
+    """Whether `clean` may take the run without its id.
+
+    A name such as `ubuntu` does not show that a run from another machine is the user's, and deleted logs stay deleted.
+    """
+    try:
+        return is_own(run) and not (owners.is_anonymous() and run.from_nodes)
     except OrchError:  # the command that takes the run reports its damaged record
         return True
 
@@ -124,7 +144,7 @@ def _may_change(run: Run, reference: str | None) -> bool:
 
 
 def _find_own(reference: str | None, source: str | None, contact: Contact) -> tuple[list[Run], list[Run]]:
-    """Of the runs that `reference` can mean: those that the user may change (at least one), and the others."""
+    """Splits the runs that `reference` can mean into those that the user may change (at least one) and the rest."""
     matching = _meant(reference, candidates(source, contact, reference, own=True))
     own = [run for run in matching if _may_change(run, reference)]
     colleagues = [run for run in matching if run not in own]
@@ -145,11 +165,6 @@ def _meant(reference: str | None, runs: list[Run]) -> list[Run]:
     if os.path.isfile(reference):
         hint = f"An inventory goes after -i here: -i {reference}"
     raise NoSuchRun(f'no run is called "{reference}"', hint or _LISTS_THEM)
-
-
-def _latest(runs: list[Run]) -> Run:
-    own = [run for run in runs if is_own(run)]
-    return (own or runs)[-1]
 
 
 def _label(run: Run) -> str:

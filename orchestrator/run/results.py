@@ -45,7 +45,7 @@ def _progress_on(attempt: Attempt, names: Sequence[str]) -> Iterator[Progress]:
 
 
 def timed_lines(log: LogFile) -> Iterator[tuple[float, str]]:
-    """Each line of a log with its time. Unlike `orch logs`, it keeps every state that a progress bar went through."""
+    """Yields a log's lines with their times. Unlike `orch logs`, it keeps every state of a progress bar."""
     position = 0
     while chunks := log.read(position, _READ_BYTES):
         position += len(chunks)

@@ -44,8 +44,8 @@ class Taken:
         return self.origins[item.origin].place_of(item.entry.path) if self.origins else None
 
 
-def take(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET) -> Taken:
-    """Call it within `contents.in_use`."""
+def take(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET, *, inventory: str = "") -> Taken:
+    """Call it within `contents.in_use`. A change to the file `inventory` does not count as an edit of the code."""
     project = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{job.base_dir}")).hexdigest()[:16]
     with reporter.phase("Taking a snapshot"):
         tree, known, have = sync.survey(job, nodes, reporter), contents.Digests(project), contents.digests()
@@ -60,7 +60,8 @@ def take(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET) -> Taken:
             with suppress(FileNotFoundError):  # it has gone since the scan, as an editor's swap file does
                 items.append(_large_file(found, known) if found.entry.path in large else _file(found, known, have))
         known.save()
-        commit, dirty, diff = git.revision([origin.place for origin in tree.origins], tree.held_back)
+        not_code = [*tree.held_back, os.path.realpath(inventory)] if os.path.isfile(inventory) else tree.held_back
+        commit, dirty, diff = git.revision([origin.place for origin in tree.origins], not_code)
     snapshot = Snapshot(items, [origin.name for origin in tree.origins], is_screened=True)
     code = Code(digest_of(snapshot), contents.put(dumps(snapshot)), commit, dirty, project)
     left_out = dict(sorted(tree.left_out.items(), key=lambda pair: pair[0].count("/"))[:_MOST_LEFT_OUT])

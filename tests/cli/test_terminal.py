@@ -111,8 +111,8 @@ def test_ctrl_c_leaves_whole_words(local):
 
 def test_an_error_that_every_node_has_is_told_once(local):
     local.write("train.py", "raise KeyError('lr')\n")
-    # Neither node is stopped before it has raised.
-    local.inventory(job={"command": f"trap '' TERM; python3 {local.cwd}/train.py"})
+    ignore_stop = "trap '' TERM"  # so that neither node is stopped before it has raised
+    local.inventory(job={"setup": ignore_stop, "command": f"python3 {local.cwd}/train.py"})
     up = local.orch("up").expect(1)
     assert up.output.count("Traceback") == 1 and "Both nodes: KeyError" in up.stderr
     assert not re.search(r"^  node\d +(stopped|failed)", up.stderr, re.MULTILINE)

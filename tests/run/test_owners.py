@@ -117,6 +117,8 @@ def test_a_colleagues_newer_run_is_not_taken_for_ones_own_result(local):
     local.orch("runs", "-i", "inventory.yml").expect()
     for reference in ([], ["train"]):
         assert local.orch("wait", *reference, "--json").expect().json()["run"] == mine
+    local.write("result.txt", "")
+    assert local.orch("fetch", local.cwd / "result.txt", "--json").expect().json()["run"] == mine
 
 
 def test_clean_keeps_the_code_that_a_colleagues_run_needs(local):
@@ -136,3 +138,13 @@ def test_a_run_with_no_owner_is_not_ones_own_where_it_was_only_seen(monkeypatch,
     run = Run("0a1b2c3d")
     run.create(Cluster((), Job(), ""), owner="", from_nodes=True)
     assert not lookup.is_own(run)
+
+
+def test_clean_does_not_trust_a_login_that_everybody_has(local):
+    local.inventory(job={"command": "true", "name": "train"})
+    theirs = local.orch("up", "--json", env={"USER": "ubuntu"}).expect().json()["run"]
+    mine = by("ubuntu", local, "up", "--json").expect().json()["run"]
+    assert by("ubuntu", local, "clean", "--all", "-i", "inventory.yml", "--json").expect().json()["removed"] == [mine]
+    assert theirs in by("ubuntu", local, "clean", "train").expect(2).stderr
+    named = {"ORCH_OWNER": "ubuntu", "ORCH_HOME": local.home / "ubuntu"}
+    assert local.orch("clean", "--all", "--json", env=named).expect().json()["removed"] == [theirs]

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from orchestrator.node.runtime import venvs
 from tests.support import VENV_BIN, VENV_SETUP
 
 SHOW = "import tiny, torch.version as t; print('tiny', tiny.VERSION, 'torch', t.__file__)"
@@ -59,3 +60,24 @@ def test_the_nodes_torch_is_not_replaced_unasked(project):
 def test_a_missing_file_is_refused_before_anything_starts(local):
     local.inventory(job={"command": "true", "requirements": "absent.txt"})
     assert "absent.txt" in local.orch("up").expect(2).stderr
+
+
+@pytest.mark.parametrize("line", ["./dist/a.whl", "dist/a.whl[extra]", "a @ file:dist/a.whl", "-c dist/a.whl"])
+def test_a_local_file_that_changes_gets_a_new_venv(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dist").mkdir()
+    keys = []
+    for content in ("one", "one", "two"):
+        (tmp_path / "dist/a.whl").write_text(content)
+        keys.append(venvs._local_sources(f"numpy\n{line}\n"))
+    assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "key"), [(".", "id"), ("libs/mine", "id"), ("-e .", "id"), ("libs", ""), ("-f libs/", "")]
+)
+def test_a_local_folder_gets_a_venv_for_each_run(tmp_path, monkeypatch, line, key):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ORCH_RUN_ID", "id")
+    (tmp_path / "libs/mine").mkdir(parents=True)
+    assert venvs._local_sources(f"{line}\n") == key

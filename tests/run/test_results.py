@@ -66,3 +66,14 @@ def test_why_reads_a_folder_unless_a_run_has_its_name(local):
     assert "moss" in local.orch("why", "logs").expect().stdout
     local.orch("up").expect()
     assert "Nothing failed" in local.orch("why", "logs").expect().stdout
+
+
+def test_a_token_stays_out_of_what_is_passed_around(local):
+    local.inventory(job={"command": "echo logged in with $(cat ~/saved)"})
+    (local.home / "saved").write_text("typed-in-my-shell")
+    runs = [local.orch("up", "--json", "--set", f"env.WANDB_API_KEY=s3cret-{n}").json()["run"] for n in (1, 2)]
+    assert local.orch("diff", *runs, "--json").expect().json()["job"] == {"env.WANDB_API_KEY": ["***", "***"]}
+    local.orch("logs", "--out", "saved").expect()
+    assert "s3cret" not in (local.cwd / "saved/plan.json").read_text()
+    report = local.orch("report", "--out", "-", env={"HUB_TOKEN": "typed-in-my-shell"}).expect().stdout
+    assert "logged in with ***" in report

@@ -47,6 +47,7 @@ def test_the_record_names_the_commit_and_whether_it_was_edited(pair):
     assert up(pair)["code"]["commit"] is None
     git(pair, "init")
     git(pair, "add", ".")
+    git(pair, "rm", "--cached", "inventory.yml")
     git(pair, "commit", "-m", "first")
     clean = up(pair)["code"]
     pair.write("new.py", "")

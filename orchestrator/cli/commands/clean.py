@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from orchestrator import owners
 from orchestrator.cli import options, times
 from orchestrator.cli.views import console
 from orchestrator.run import clean, lookup
@@ -36,7 +37,7 @@ def command(
             runs = chosen = [lookup.find_to_remove(run, inventory, contact)]
         else:
             known = lookup.candidates(inventory, contact)
-            runs = [each for each in known if lookup.is_own(each)]
+            runs = [each for each in known if lookup.may_remove(each)]
             colleagues = [each for each in known if each not in runs]
             chosen = clean.old_runs(runs, age, contact)
         done = [clean.clean(each, contact, dry_run=dry_run, force=force) for each in chosen]
@@ -59,6 +60,8 @@ def command(
             )
         if colleagues:
             console.reporter.note(lookup.left_alone(colleagues))
+            if any(map(lookup.is_own, colleagues)):
+                console.reporter.note(f'If every run of "{owners.me()}" is yours, set ORCH_OWNER={owners.me()}.')
         elif not runs:
             console.reporter.note("There are no runs.")
     if any(run or not each.live for each in kept):

@@ -79,7 +79,7 @@ def _nodes(
     if reference is not None:
         run = lookup.find(reference, inventory, contact)
     elif runs := lookup.candidates(inventory, contact):
-        run = runs[-1]
+        run = lookup.latest(runs)
     else:
         cluster = workdir.filled(load(inventory))
         return None, cluster.active, cluster.job.container

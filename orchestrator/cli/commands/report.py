@@ -22,7 +22,7 @@ _LAST_BENCHMARK = "bench-last"
 def command(
     reference: Annotated[
         str | None,
-        typer.Argument(metavar="RUN", help="A run, a benchmark's id, or bench-last. Default: the latest run."),
+        typer.Argument(metavar="RUN", help="A run, a benchmark's id, or bench-last. Default: your latest run."),
     ] = None,
     out: Annotated[
         str | None,

@@ -35,7 +35,8 @@ def command(
       orch runs
       orch runs -i inventory.yml    (those on these nodes, whoever started them)
     """
-    listed, silent = [], []
+    listed = []
+    silent = []
     with options.contact(accept_new, ask_pass) as contact:
         for run in reversed(lookup.candidates(inventory, contact)):
             try:

@@ -63,7 +63,7 @@ def natural_widths(rows: Sequence[Sequence[str]]) -> list[int]:
 
 
 def aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
-    """One line of a table."""
+    """Joins the cells into one line, each padded to its column's width."""
     padded = [cell + " " * (room - columns(cell)) for cell, room in zip(cells, widths, strict=True)]
     return _GAP.join(padded).rstrip()
 
@@ -119,11 +119,15 @@ def _words(painted: str, width: int) -> list[str]:
 def _fill(words: Sequence[str], width: int, indent: str) -> list[str]:
     """Puts as many words on each line as fit. A colour is closed at a line's end and opened again on the next."""
     lines = []
-    line, used, colour = "", 0, ""
+    line = ""
+    used = 0
+    colour = ""
     for word in words:
         if used and used + columns(word) > width:
             lines.append(line + _RESET if colour else line)
-            line, used, word = indent + colour, len(indent), word.lstrip(" ")
+            line = indent + colour
+            used = len(indent)
+            word = word.lstrip(" ")
         line += word
         used += columns(word)
         for code in _COLOUR.findall(word):

@@ -70,7 +70,8 @@ def show_ending(status: Status, verdict: Verdict | None, *, output_was_shown: bo
     if status.note and not verdict:
         lines.append(printable(status.note))
     if verdict:
-        if same_everywhere and output_was_shown and any("Traceback" in line for line in verdict.evidence):
-            verdict = replace(verdict, evidence=verdict.evidence[-1:])
+        frames = [line for line in verdict.evidence if line.lstrip().startswith('File "')]
+        if same_everywhere and output_was_shown and frames:  # the traceback is on the screen already
+            verdict = replace(verdict, evidence=frames[-1:])
         lines += ["", *verdict_lines(verdict, sys.stderr, nodes=len(status.nodes))]
     console.reporter.write(*lines)

@@ -20,6 +20,8 @@ from typing import NoReturn
 
 _KEPT = ("torch", "torchvision", "torchaudio")  # builds for one kind of GPU, which go together
 _NAMES_A_BUILD = r"(?m)^(-i|--index-url|--extra-index-url)\W.*(/whl|rocm|cuda)|^torch\b.*[@+]|/torch-[^/]*\.whl"
+# What may be a path: a whole requirement, a file of constraints, or the end of `name @ file:PATH`.
+_LOCAL_PATH = r"(?m)^(?:(?:-c|--constraint)[ =]*|[^@\n]*@ *)?(?:file:(?://)?)?([^-\s;\[][^\s;\[]*)"
 _STAND_IN = "orch-stand-in"
 _SCRIPT = """#!/bin/sh
 '''exec' {python} "$0" "$@"
@@ -35,13 +37,7 @@ def main(folder: str, packages: str, may_build: bool) -> None:
     """Prints the venv's path, if there is one. All else goes to stderr."""
     base = {_name(found): found for found in reversed(list(metadata.distributions(path=_base_folders())))}
     builds = {name: base[name].version for name in _KEPT if name in base}
-    # A package in the workdir belongs to one run's code.
-    own = (
-        os.environ.get("ORCH_RUN_ID", os.getcwd())
-        if re.search(r"(?m)^(-e|--editable|\.[^#]*(?<!whl)$|\.$)", packages)
-        else ""
-    )
-    key = repr((packages, sys.prefix, sys.version, builds, own))
+    key = repr((packages, sys.prefix, sys.version, builds, _local_sources(packages)))
     venv = os.path.join(os.path.expanduser(folder), hashlib.sha256(key.encode()).hexdigest()[:16])
     if may_build and not os.path.exists(f"{venv}/ready"):
         os.makedirs(os.path.dirname(venv), exist_ok=True)
@@ -51,6 +47,22 @@ def main(folder: str, packages: str, may_build: bool) -> None:
                 _build(venv, packages, base, {} if re.search(_NAMES_A_BUILD, packages) else builds)
     if os.path.exists(f"{venv}/ready"):
         print(venv)
+
+
+def _local_sources(packages: str) -> str:
+    """Tells apart the contents of the files and folders that the requirements name. Empty if they name none."""
+    paths = re.findall(_LOCAL_PATH, packages)
+    folders = [path for path in paths if os.path.isdir(path) and ("/" in path or path.startswith("."))]
+    if folders or re.search(r"(?m)^(-e|--editable)", packages):
+        return os.environ.get("ORCH_RUN_ID", os.getcwd())  # such a package belongs to one run's code
+    digests = []
+    for path in filter(os.path.isfile, paths):
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        digests.append(digest.hexdigest())
+    return "".join(digests)
 
 
 def _base_folders() -> list[str]:
