@@ -50,12 +50,14 @@ class Running:
         stdin: bytes = b"",
         on_output: Callable[[str, bytes], None] | None = None,
         keep: bool = True,
+        keeps_results: bool = False,
     ) -> None:
         self._keep, self._truncated = keep, False
         self._kept = {outlet: bytearray() for outlet in Outlet}
         self._on_output = on_output
         words = command if isinstance(command, str) else tuple(command)
-        self._call = session.submit(RunCommand(words, environment or Environment(), timeout), stdin, self._hear)
+        request = RunCommand(words, environment or Environment(), timeout, keeps_results=keeps_results)
+        self._call = session.submit(request, stdin, self._hear)
 
     def _hear(self, stream: Outlet, data: bytes) -> None:
         kept = self._kept[stream]

@@ -68,6 +68,12 @@ def get_ready(fleet: Fleet, job: Job, reporter: Reporter) -> None:
     _warn({name: _left_out(each, fleet[name].node.env) for name, each in ready.items()}, _SETTINGS_FIX, reporter)
     closed = "the image has no chown, so what the job writes may be closed to the login"
     _warn({name: closed for name in ready if ready[name].lacks_chown}, "Add coreutils to the image.", reporter)
+    token_holders = [name for name, each in ready.items() if each.lacks_hub_token]
+    if token_holders and "HF_TOKEN" not in (*job.secrets, *fleet[token_holders[0]].node.env):
+        reporter.note(
+            f"The container does not get the login's Hugging Face token on {fold(token_holders)}. "
+            "If the job needs one, export HF_TOKEN here and add `secrets: [HF_TOKEN]`."
+        )
     holders: dict[str, list[str]] = {}
     for name, each in ready.items():
         holders.setdefault(each.image.contents, []).append(name)

@@ -49,7 +49,8 @@ def clean(run: Run, contact: Contact, *, dry_run: bool, force: bool) -> Cleaning
     """Never a live run. With `force`, also one with nodes that cannot be reached; their files stay."""
 
     def remove(session: Session) -> None:
-        session.ask(RemoveRun(session.name, run.id))
+        for results in session.ask(RemoveRun(session.name, run.id)):
+            contact.reporter.note(f"Run {run.id} leaves results on {session.name}: {results.describe()}")
 
     name = run.name
     contact.refresh(run, every_attempt=True)

@@ -174,7 +174,13 @@ class Execution:
             if self.interrupted:
                 return CommandResult(session.name, "stopped")
             running = Running(
-                session, self._command, environment, timeout=self._timeout, on_output=listener, keep=not listener
+                session,
+                self._command,
+                environment,
+                timeout=self._timeout,
+                on_output=listener,
+                keep=not listener,
+                keeps_results=True,
             )
             with self._changed:
                 self._running[session.name] = running

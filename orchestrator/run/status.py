@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
-from orchestrator.run import overrides, states
+from orchestrator.run import kept_results, overrides, states
+from orchestrator.run.kept_results import KeptOnNode
 from orchestrator.run.records import Attempt, QueueRecord, Run
 from orchestrator.run.states import RunState
 from orchestrator.text import count, decode, duration
@@ -75,6 +76,7 @@ class Status:
     straggler: Straggler | None = None
     checkpoint: CheckpointStatus | None = None  # the last that is safe
     training_share: float | None = None  # of the time since the first attempt began, from 0 to 1
+    kept_results: tuple[KeptOnNode, ...] = ()  # what containers wrote outside their mounts, in any attempt
 
     @property
     def live(self) -> bool:
@@ -131,6 +133,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     share = (
         _training_share(every, run, (earlier or [attempt])[0].created, ended) if state is not RunState.UNKNOWN else None
     )
+    numbers = [each.number for each in (*earlier, attempt)]
+    now = replace(now, kept_results=kept_results.among(zip(numbers, every, strict=True)))
     return replace(now, checkpoint=_checkpoint(every), training_share=share)
 
 

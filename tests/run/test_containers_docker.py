@@ -74,7 +74,7 @@ def test_a_live_run_is_fetched_and_a_killed_supervisors_files_are_synced_over(ho
 
     os.kill(supervisor_of(host), signal.SIGKILL)
     host.write("live/go", "")
-    wait_for(lambda: not containers_on(host))
+    wait_for(lambda: not host.run("docker ps -q").stdout)
     assert not_the_logins(host, "live") == ["live/made", "live/made/file"]
     orch.write("made/file", "new\n")
     assert "| new" in orch.orch("up", "--set", "container=", "--set", "command=cat made/file").expect().stdout

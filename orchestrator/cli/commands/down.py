@@ -38,7 +38,7 @@ def command(
     if as_json:
         console.show_json(now.to_json())
     else:
-        console.reporter.write(summary.headline(now, sys.stderr))
+        console.reporter.write(summary.headline(now, sys.stderr), *summary.kept_lines(now))
     if doubts := tuple(node for node in now.nodes if node.state == "unknown"):
         console.reporter.note("Something may still run on:")
         console.reporter.write("\n".join(summary.node_lines(replace(now, nodes=doubts), sys.stderr)))

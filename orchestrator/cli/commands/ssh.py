@@ -65,7 +65,8 @@ def command(
         signal.signal(signal.SIGINT, lambda *_: None)  # it is the shell's
         code = subprocess.run(argv).returncode
         with suppress(NodeError):
-            session.ask(LeaveShell())
+            if kept := session.ask(LeaveShell()):
+                console.reporter.warn(f"{found.name}: {kept.describe()}")
     raise typer.Exit(code if code >= 0 else 128 - code)
 
 

@@ -55,6 +55,7 @@ def _details(run: Run, now: Status) -> Iterator[str]:
         commit = f", commit {code.commit[:12]}" if code.commit else ""
         edits = " with edits" if code.dirty else ""
         yield printable(f"Code snapshot: {code.digest[:12]}{commit}{edits}")
+    yield from summary.kept_lines(now)
     if now.note:
         yield printable(now.note)
     if advice := _advice(run, now):

@@ -9,6 +9,7 @@ from orchestrator import owners
 from orchestrator.cli.views import console
 from orchestrator.failures.model import Verdict
 from orchestrator.hosts import fold
+from orchestrator.run import kept_results
 from orchestrator.run.status import Status
 from orchestrator.text import count, duration, printable
 
@@ -47,6 +48,11 @@ def node_lines(status: Status, stream: TextIO) -> list[str]:
     return console.table(rows, indent=2, stream=stream)
 
 
+def kept_lines(status: Status) -> list[str]:
+    """Where the nodes keep what the run's containers wrote outside their mounts."""
+    return [printable(line) for line in kept_results.describe(status.run, status.kept_results)]
+
+
 def verdict_lines(verdict: Verdict, stream: TextIO, *, nodes: int) -> list[str]:
     """`nodes` is how many nodes the attempt had."""
     place = verdict.place
@@ -69,6 +75,7 @@ def show_ending(status: Status, verdict: Verdict | None, *, output_was_shown: bo
         lines += node_lines(status, sys.stderr)
     if status.note and not verdict:
         lines.append(printable(status.note))
+    lines += kept_lines(status)
     if verdict:
         frames = [line for line in verdict.evidence if line.lstrip().startswith('File "')]
         if same_everywhere and output_was_shown and frames:  # the traceback is on the screen already

@@ -9,7 +9,7 @@ from contextlib import suppress
 from ..protocol.checkpoints import Begin, ClaimDisk, Holding, Look, OnNode
 from ..rpc.helper import Call
 from ..runtime import containers, engines
-from ..runtime.mounts import Mount, is_below, named_in
+from ..runtime.mounts import Mount, is_below, named_in, volume_flag
 from . import disk
 from .names import BOOKS
 
@@ -21,7 +21,7 @@ def on_node(call: Call, request: OnNode) -> str | None:
         works, answer = engines.working_engine(container).ask(*asked)
         mounts = [Mount(each["Source"], each["Destination"]) for each in (json.loads(answer) if works else None) or ()]
     else:
-        mounts = named_in([*(f"--volume={os.path.expanduser(each)}" for each in container.volumes), *container.args])
+        mounts = named_in([*map(volume_flag, container.volumes), *container.args])
         workdir = containers.workdir(container, request.workdir) or "/"
         mounts += [] if any(is_below(workdir, each.target) for each in mounts) else [Mount(workdir, workdir)]
     for mount in sorted(mounts, key=lambda each: -len(each.target)):

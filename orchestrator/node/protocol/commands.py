@@ -2,6 +2,7 @@
 
 from dataclasses import field
 from enum import Enum
+from shlex import quote
 from typing import Dict, Optional, Tuple, Union
 
 from ..frozen import frozen
@@ -39,6 +40,29 @@ class StackDump:
     error: Optional[str] = None  # why there is no text
 
 
+@frozen
+class KeptResults:
+    """What a job wrote outside its container's mounts: copied to a folder of the node, or still in the container."""
+
+    HOME = "~/orch-results"
+    paths: Tuple[str, ...]  # in the container; none if orch could not look
+    folder: str = ""
+    container: str = ""
+    engine: str = ""  # the command that reaches that container
+    reason: str = ""  # why there is no copy
+
+    def describe(self) -> str:
+        wrote = f"the job wrote {', '.join(self.paths)}" if self.paths else "the job may have written"
+        if self.folder:
+            return f"{wrote} outside the container's mounts. A copy is on the node, in {self.folder}"
+        path = self.paths[0] if self.paths else "PATH"
+        return (
+            f"{wrote} outside the container's mounts. orch made no copy ({self.reason}) and kept the container. "
+            f"On the node, run `{self.engine} cp {self.container}:{quote(path)} .`, "
+            f"and when you have everything, `{self.engine} rm -v {self.container}`"
+        )
+
+
 class Outlet(str, Enum):
     """The event that comes with each blob of a program's output."""
 
@@ -55,6 +79,7 @@ class RunCommand(Request[Optional[int], Outlet]):
     environment: Environment
     limit: Optional[float] = None
     converse: bool = False  # its stdin is the blobs sent later, and nothing that it started outlives it
+    keeps_results: bool = False  # what it writes outside a container's mounts is kept, and named on its stderr
 
 
 @frozen
@@ -68,7 +93,7 @@ class PrepareShell(Question[str]):
 
 
 @frozen
-class LeaveShell(Question[None]):
+class LeaveShell(Question[Optional[KeptResults]]):
     """That shell has ended."""
 
     op = "runtime.terminal.leave"
@@ -86,6 +111,7 @@ class Prepared:
     warning: str  # of a limit that the engine cannot grant
     left_out: Tuple[str, ...]  # the node's NCCL files and variables that the container goes without
     lacks_chown: bool  # and needs it, to give its files to the login
+    lacks_hub_token: bool = False  # the login has a Hugging Face token, which the container does not get
 
 
 @frozen

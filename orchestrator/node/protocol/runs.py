@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Tuple, Union
 from ..frozen import frozen
 from ..ranges import Ranges
 from . import Question, Request
-from .commands import Container, Environment, StackDump
+from .commands import Container, Environment, KeptResults, StackDump
 from .overrides import Override
 from .ranks import RankNews, Stall, Straggler
 from .samples import Sample
@@ -125,6 +125,7 @@ class Report:
     supervisor: Optional[Tuple[int, Optional[int]]] = None  # pid and start time
     shell: Optional[Tuple[int, Optional[int]]] = None
     container: Optional[Tuple[str, str, Optional[str]]] = None  # engine, marker and name
+    kept_results: Optional[KeptResults] = None
     entries: int = 0  # in the log, at the end
     gap: str = ""  # the notice of lost output that the log itself could not take
     dropped: bool = False
@@ -508,7 +509,9 @@ class ListRuns(Question[Holdings]):
 
 
 @frozen
-class RemoveRun(Question[None]):
+class RemoveRun(Question[List[KeptResults]]):
+    """The reply is what the run's containers wrote outside their mounts, which stays."""
+
     op = "supervise.attempts.remove"
     node: str
     run: str

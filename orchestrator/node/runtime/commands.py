@@ -9,7 +9,7 @@ from typing import Sequence
 from ..protocol.commands import Environment, Login, Outlet, Prepared, PrepareImage, ReadLogin, RunCommand
 from ..rpc.helper import Call
 from ..secrets import Masker
-from . import engines, ownership, processes, shell
+from . import credentials, engines, ownership, processes, shell
 
 _GRACE = 3.0
 
@@ -27,7 +27,13 @@ def prepare(call: Call, request: PrepareImage) -> Prepared:
 
     setup = engines.settle(request.container, pull)
     given = setup.provisions
-    return Prepared(setup.image, setup.warning, tuple(given.left_out), given.is_other_user and not given.has_chown)
+    return Prepared(
+        image=setup.image,
+        warning=setup.warning,
+        left_out=tuple(given.left_out),
+        lacks_chown=given.is_other_user and not given.has_chown,
+        lacks_hub_token=bool(request.container.image) and credentials.withholds_hub_token(setup.mounts),
+    )
 
 
 def login(call: Call, request: ReadLogin) -> Login:
@@ -47,7 +53,7 @@ def execute(call: Call, request: RunCommand, hear: processes.Hear) -> int | None
     if setup:
         setup = ["exec 8<&0 </dev/null", *setup, "exec <&8 8<&-"]  # stdin is the command's alone
     lines = [*shell.enter_lines(request.environment), *setup, shell.command_line(request.command)]
-    process = shell.Shell(request.environment, lines, os.urandom(8).hex())
+    process = shell.Shell(request.environment, lines, os.urandom(8).hex(), keeps_results=request.keeps_results)
     process.feed(call.blobs() if request.converse else [call.blob])
     try:
         code = process.follow(hear_masked, request.limit, call.cancelled.is_set)
@@ -61,6 +67,9 @@ def execute(call: Call, request: RunCommand, hear: processes.Hear) -> int | None
                 hear(outlet, masker.held)
     finally:
         process.close()
-        if process.inside:
+        if process.inside and request.keeps_results:
+            if kept := process.inside.finish(ownership.AFTER_COMMAND):
+                hear(Outlet.STDERR, f"orch: {kept.describe()}\n".encode())
+        elif process.inside:
             ownership.finish(process.marker, ownership.AFTER_COMMAND)
     return code

@@ -14,8 +14,9 @@ from typing import Sequence
 
 from .. import convert, shipping
 from ..protocol import Refusal
-from ..protocol.commands import Container, Environment, StackDump
-from . import engines, ownership, processes, provisions
+from ..protocol.commands import Container, Environment, KeptResults, StackDump
+from ..threads import in_background
+from . import credentials, engines, ownership, processes, provisions
 from .mounts import Mount, is_below
 
 LABEL = "orch.marker"
@@ -101,15 +102,20 @@ def workdir(container: Container, wanted: str | None) -> str | None:
 
 
 class Start:
-    """How to start a bash in the environment's container. Raises Refusal."""
+    """How to start a bash in the environment's container. Raises Refusal.
 
-    def __init__(self, environment: Environment, marker: str) -> None:
+    With `keeps_results`, a new container stays after its end, until `ContainerProcesses.finish` has looked into it.
+    """
+
+    def __init__(self, environment: Environment, marker: str, *, keeps_results: bool) -> None:
         assert environment.container
+        self._keeps_results = keeps_results
         self._container, self._marker = environment.container, marker
         self._setup = setup = engines.settle(self._container)
         self.engine = setup.engine
         self.lines: list[str] = []  # for the start of its script
         self._mounts: list[Mount] = []
+        self._covers: list[str] = []
         folder = workdir(self._container, environment.workdir) or "/"
         if not self._container.name:
             self._provide(environment, folder)
@@ -136,6 +142,9 @@ class Start:
             os.makedirs(os.path.expanduser(VENVS), exist_ok=True)
             wanted.append(Mount(os.path.expanduser(VENVS), VENVS_IN_IMAGE))
         self._mounts += {mount.target: mount for mount in wanted if is_free(mount.target)}.values()
+        self._covers = credentials.covering_flags(
+            automatic=self._mounts, named=self._setup.mounts, job_env=environment.env, is_podman=self._setup.is_podman
+        )
         self.lines += [
             f"printf %s {quote(text)} >{quote(path)}" for path, text in given.copies.items() if is_free(path)
         ]
@@ -147,13 +156,17 @@ class Start:
             return [*self.engine.argv, "exec", "-i", *flags, mark, container.name, "bash", *bash]
         own = [mark, f"--label={LABEL}={self._marker}", *(mount.flag for mount in self._mounts)]
         own += [f"--env={name}={path}" for name, path in self._setup.provisions.variables.items()]
-        flags = ["--rm", "-i", *flags, *self._setup.flags, *own, "--entrypoint=bash"]
+        removal = "--rm=false" if self._keeps_results else "--rm"  # after the user's `args`, which may have --rm
+        flags = ["-i", *flags, *self._setup.flags, *own, *self._covers, removal, "--entrypoint=bash"]
         return [*self.engine.argv, "run", *flags, str(container.image), *bash]
 
     def staying(self, bash: Sequence[str]) -> tuple[ContainerProcesses, list[str]]:
         """The same, under a first process that stays for all the others."""
         argv = self.argv(["--norc", "-c", _FIND + _STAY, self._marker, *bash])
-        return ContainerProcesses(self.engine.command, self._marker, self._container.name), argv
+        return self.inside(), argv
+
+    def inside(self) -> ContainerProcesses:
+        return ContainerProcesses(self.engine.command, self._marker, self._container.name)
 
 
 class ContainerProcesses:
@@ -169,15 +182,31 @@ class ContainerProcesses:
         """Returns how many processes there were."""
         return sum(int(answer) for answer in self._bash(_SIGNAL, name) if answer.isdigit())
 
-    def remove(self) -> None:
+    def kill(self) -> None:
         if self._name:
             self.signal("KILL")
-        elif ids := self._containers("--all"):
-            self._engine.ask("kill", *ids)  # `rm --force` alone would first wait out podman's own grace
-            self._engine.ask("rm", "--force", *ids)
+        elif ids := self._containers():
+            self._engine.ask("kill", *ids)
 
-    def stop(self, grace: float | None) -> None:
-        """TERM, then KILL after the grace, and no container is left. Raises Refusal if this user may not ask."""
+    def finish(self, search_seconds: float = ownership.AFTER_JOB) -> KeptResults | None:
+        """Gives the login its files, and removes a container of orch's own without losing a result in it."""
+        from . import rescue  # slow to load, and most jobs have no container
+
+        own = [] if self._name else self._containers("--all")
+        if own:
+            self._engine.ask("kill", *own)  # `rm --force` alone would first wait out podman's own grace
+        handing_over = in_background(ownership.finish, self._marker, search_seconds)
+        kept = [rescue.remove_container(self._engine, each, self._marker) for each in own]
+        handing_over.join()
+        return next(filter(None, kept), None)
+
+    def stop(self, grace: float | None) -> KeptResults | None:
+        """TERM, and `finish` after the grace. Raises Refusal if this user may not ask."""
+        self.terminate(grace)
+        return self.finish()
+
+    def terminate(self, grace: float | None) -> None:
+        """TERM, then KILL after the grace. Raises Refusal if this user may not ask."""
         works, complaint = self._engine.ask("ps", "--quiet")
         if not works and engines.is_denial(complaint):
             fix = f"Let this user run {self._engine.command} again, or remove the container labelled {LABEL}."
@@ -187,8 +216,7 @@ class ContainerProcesses:
         while left and time.monotonic() < deadline:
             time.sleep(0.3)
             left = self.signal("0")
-        self.remove()
-        ownership.finish(self._marker, ownership.AFTER_JOB)
+        self.kill()
 
     def stacks(self) -> list[StackDump]:
         program = shipping.program(os.path.dirname(shipping.__file__), _STACK_MODULES, _COLLECT_STACKS)

@@ -33,6 +33,11 @@ class ContainerEngine:
             [processes.which("sudo", login.environment()) or "sudo", "-n", self.name] if self.sudo else [command]
         )
 
+    @property
+    def as_typed(self) -> str:
+        """What the user types on the node to run it."""
+        return self.command if self.sudo else self.name
+
     def ask(self, *arguments: str) -> tuple[bool, str]:
         """Whether it worked, and its output or else its complaint."""
         code, output, errors = processes.capture([*self.argv, *arguments], login.environment(), _LIMIT)
@@ -64,6 +69,7 @@ class Setup(NamedTuple):
     mounts: list[mounts.Mount]  # the user's
     provisions: provisions.Provisions
     warning: str = ""
+    is_podman: bool = False
 
 
 def device_flags(podman: bool, root: str = "", rootless: bool = False) -> list[str]:
@@ -100,7 +106,7 @@ def run_flags(container: Container, podman: bool, root: str = "") -> list[str]:
     own_memlock = any("memlock=" in arg for arg in args)
     devices = device_flags(podman, root, rootless=os.getuid() != 0 and not container.sudo)
     flags += [flag for flag in devices if not (own_memlock and "memlock=" in flag)]
-    return [*flags, *(f"--volume={os.path.expanduser(volume)}" for volume in container.volumes), *args]
+    return [*flags, *map(mounts.volume_flag, container.volumes), *args]
 
 
 def working_engine(container: Container) -> ContainerEngine:
@@ -164,7 +170,7 @@ def _try_running(engine: ContainerEngine, name: str) -> Setup:
 def _try_image(engine: ContainerEngine, container: Container, pull: Pull | None) -> Setup:
     image = str(container.image)
     for volume in container.volumes:
-        source = os.path.expanduser(volume).partition(":")[0]
+        source = os.path.expanduser(volume.partition(":")[0])
         if source.startswith("/") and ":" in volume and not os.path.exists(source):  # Docker would make it, as root
             raise Refusal(f"the volume {source} is missing", "Create or mount it, or correct `container.volumes`.")
     details = engine.inspect("image", image)
@@ -175,14 +181,15 @@ def _try_image(engine: ContainerEngine, container: Container, pull: Pull | None)
             fix = f"Check the image's name, and `{_SUDO * engine.sudo}{engine.name} login` on the node."
             raise Refusal(f"{image} could not be pulled", fix)
         details = engine.inspect("image", image) or {}
-    flags = run_flags(container, engine.name == "podman" or "podman" in engine.ask("--version")[1].lower())
+    is_podman = engine.name == "podman" or "podman" in engine.ask("--version")[1].lower()
+    flags = run_flags(container, is_podman)
     caches, warning = provisions.cache_folders(), ""
     while True:  # each round does without one thing that the engine has complained of
         trial = [*flags, *provisions.trial_flags(caches), "--entrypoint=bash", image, "-c", provisions.TRIAL]
         works, answer = engine.ask("run", "--rm", *trial)
         if works:
             given = provisions.choose(answer, caches)
-            return Setup(engine, _identify(details), flags, mounts.named_in(flags), given, warning)
+            return Setup(engine, _identify(details), flags, mounts.named_in(flags), given, warning, is_podman)
         if any(folder in answer for folder in caches.values()):
             caches = {}
         elif "pids" in answer and _NO_PROCESS_LIMIT in flags:

@@ -22,6 +22,12 @@ def is_below(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
+def volume_flag(volume: str) -> str:
+    """The flag for an entry of `container.volumes`, whose source may start with ~."""
+    source, colon, rest = volume.partition(":")
+    return f"--volume={os.path.expanduser(source)}{colon}{rest}"
+
+
 def named_in(flags: Sequence[str]) -> list[Mount]:
     """What `-v`, `--volume` and `--mount` ask for."""
     found = []

@@ -5,13 +5,14 @@ The image's trial says where it looks for these and what it has there. Nothing o
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from contextlib import suppress
 from typing import Mapping, NamedTuple
 
 from .. import sysfs
-from . import login
+from . import credentials, login
 from .mounts import Mount
 
 # Each library's variable, and where it looks without one.
@@ -21,6 +22,8 @@ _CACHES = {
     "MODELSCOPE_CACHE": "$HOME/.cache/modelscope",
     "TORCH_HOME": "${XDG_CACHE_HOME:-$HOME/.cache}/torch",
 }
+# HF_HOME also holds the login's tokens, so a container gets only its folders: these, and any others that it has.
+_IN_HF_HOME = ("assets", "datasets", "modules", "xet")
 _CONFS = ("/etc/nccl.conf", "/etc/rccl.conf", "~/.nccl.conf", "~/.rccl.conf")
 _NAME_A_FILE = ("NCCL_CONF_FILE", "NCCL_TOPO_FILE", "NCCL_GRAPH_FILE")
 _DEFAULT_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
@@ -71,7 +74,7 @@ def cache_folders() -> dict[str, str]:
     """Where the login's own jobs would keep each cache. They are made here, or the engine would make them as root."""
     env = login.environment()
     base = env.get("XDG_CACHE_HOME") or "~/.cache"
-    hugging_face = env.get("HF_HOME") or f"{base}/huggingface"
+    hugging_face = credentials.hugging_face_home()
     hub = env.get("HUGGINGFACE_HUB_CACHE") or f"{hugging_face}/hub"
     folders = {}
     for name, default in zip(_CACHES, (hugging_face, hub, "~/.cache/modelscope", f"{base}/torch")):
@@ -79,25 +82,25 @@ def cache_folders() -> dict[str, str]:
         with suppress(OSError):
             if os.path.isabs(folder) and ":" not in folder:
                 os.makedirs(folder, exist_ok=True)
+                for part in _IN_HF_HOME if name == "HF_HOME" else ():
+                    os.makedirs(os.path.join(folder, part), exist_ok=True)
                 folders[name] = folder
     return folders
 
 
 def trial_flags(caches: Mapping[str, str]) -> list[str]:
     """The trial writes nothing, and only asks whether it could: NFS may refuse root."""
-    return [Mount(folder, f"/orch-trial/{name}").flag for name, folder in caches.items()]
+    tried = dict(caches)
+    if "HF_HOME" in tried:
+        tried["HF_HOME"] = os.path.join(tried["HF_HOME"], _IN_HF_HOME[0])
+    return [Mount(folder, f"/orch-trial/{name}").flag for name, folder in tried.items()]
 
 
 def choose(output: str, caches: Mapping[str, str], is_running: bool = False) -> Provisions:
     """From the output of TRIAL. A running container can be given nothing."""
     fields = output.partition("\0orch-trial\0")[2].split("\0")
     said, env = dict(zip(fields[::2], fields[1::2])), login.environment()
-    places = {os.path.normpath(said[name]): folder for name, folder in caches.items() if name in said}
-    mounts = [
-        Mount(folder, place)
-        for place, folder in places.items()
-        if places.get(os.path.dirname(place)) != os.path.dirname(folder)  # it comes with its parent
-    ]
+    mounts = _cache_mounts(caches, said)
     copies, left_out = {}, []
     for conf in _CONFS:
         source, target = os.path.expanduser(conf), os.path.normpath(said.get(f"path {conf}", "."))
@@ -119,6 +122,21 @@ def choose(output: str, caches: Mapping[str, str], is_running: bool = False) -> 
     left_out += sorted(lacking.keys() - variables.keys())
     mounts += files_named_by(variables)
     return Provisions(int(said.get("uid", 0)), "chown" in said, mounts, copies, variables, left_out)
+
+
+def _cache_mounts(caches: Mapping[str, str], places: Mapping[str, str]) -> list[Mount]:
+    """The node's caches, each at its place in the container if it has one."""
+    sources = {}  # by their place
+    for name, folder in caches.items():
+        if name not in places:
+            continue
+        place = os.path.normpath(places[name])
+        if name == "HF_HOME":
+            parts = [os.path.basename(path[:-1]) for path in glob.glob(f"{glob.escape(folder)}/*/")]
+            sources.update({f"{place}/{part}": f"{folder}/{part}" for part in sorted(parts) if ":" not in part})
+        else:
+            sources[place] = folder
+    return [Mount(source, place) for place, source in sources.items()]
 
 
 def files_named_by(variables: Mapping[str, str]) -> list[Mount]:

@@ -80,18 +80,24 @@ def as_script(lines: Sequence[str]) -> bytes:
 
 
 class Shell(processes.Child):
-    """A bash that runs `lines`. Everything that it starts carries `marker`."""
+    """A bash that runs `lines`. Everything that it starts carries `marker`.
 
-    def __init__(self, environment: Environment, lines: Sequence[str], marker: str) -> None:
+    With `keeps_results`, the caller must call `inside.finish` after its end, if it ran in a container.
+    """
+
+    def __init__(
+        self, environment: Environment, lines: Sequence[str], marker: str, *, keeps_results: bool = False
+    ) -> None:
         script = as_script(lines)
         self.marker = marker
+        self._keeps_results = keeps_results
         self.inside: containers.ContainerProcesses | None = None
         if not environment.container:
             argv, env = self._on_node(BASH_ARGUMENTS)
         else:
             env = login.environment()  # unmarked: what the client leaves behind is the engine's, and shared
             try:
-                start = containers.Start(environment, marker)
+                start = containers.Start(environment, marker, keeps_results=keeps_results)
                 self.inside, argv = start.staying(BASH_ARGUMENTS)
                 script = "\n".join([*start.lines, ""]).encode("utf-8", "surrogateescape") + script
             except Refusal as refusal:  # it ends as an engine's own refusal does, so callers have one case to handle
@@ -110,10 +116,12 @@ class Shell(processes.Child):
         if not self.inside:
             processes.terminate(lambda: processes.marked(self.marker, {self.pid: self.started}), grace)
             return
-        self.inside.stop(grace)
+        self.inside.terminate(grace)
         for _ in range(20):  # the engine may still be creating it, and a client under sudo cannot be killed
             processes.send([self.pid], signal.SIGKILL)
-            self.inside.remove()
+            self.inside.kill()
             if self.pid not in processes.table():
                 break
             time.sleep(0.2)
+        if not self._keeps_results:
+            self.inside.finish()

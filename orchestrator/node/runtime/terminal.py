@@ -8,18 +8,19 @@ import shutil
 import tempfile
 from shlex import join, quote
 
-from ..protocol.commands import LeaveShell, PrepareShell
+from ..protocol.commands import KeptResults, LeaveShell, PrepareShell
 from ..rpc.helper import Call
 from . import containers, login, ownership, shell
 
 _SCRIPT = "ORCH_SCRIPT"
 _MARKER = os.urandom(8).hex()  # a helper serves one shell
 _folders: list[str] = []
+_new_containers: list[containers.ContainerProcesses] = []
 
 
 def prepare(call: Call, request: PrepareShell) -> str:
     environment, command = request.environment, request.command
-    start = containers.Start(environment, _MARKER) if environment.container else None
+    start = containers.Start(environment, _MARKER, keeps_results=True) if environment.container else None
     lines = [
         f"unset {_SCRIPT}",
         *(start.lines if start else ()),
@@ -37,6 +38,8 @@ def prepare(call: Call, request: PrepareShell) -> str:
     remove = f"rm -rf {quote(folder)}"
     first, call_with = remove, "exec"
     if start:
+        if environment.container and environment.container.image:
+            _new_containers.append(start.inside())
         passing = f"--env={_SCRIPT}"
         if start.engine.sudo:  # it drops the variable, so the file stays while the shell does
             _write(f"{folder}/variables", f"{_SCRIPT}={_on_one_line(variables.pop(_SCRIPT))}")
@@ -48,10 +51,13 @@ def prepare(call: Call, request: PrepareShell) -> str:
     return f"{folder}/enter"
 
 
-def leave(call: Call, request: LeaveShell) -> None:
+def leave(call: Call, request: LeaveShell) -> KeptResults | None:
     for folder in _folders:  # if ssh never got as far as the script
         shutil.rmtree(folder, ignore_errors=True)
+    if _new_containers:
+        return _new_containers.pop().finish()
     ownership.finish(_MARKER, ownership.AFTER_JOB)
+    return None
 
 
 def _write(path: str, text: str) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..protocol import Refusal
+from ..protocol.commands import KeptResults
 from ..protocol.runs import (
     RESTART,
     SUPERSEDED,
@@ -88,15 +89,19 @@ def stand_in_line(call: Call, request: StandInLine) -> Occupancy:
     return replace(claims.occupancy(), mark=_mark(call, request.ticket.run, request.node))
 
 
-def remove(call: Call, request: RemoveRun) -> None:
+def remove(call: Call, request: RemoveRun) -> list[KeptResults]:
+    kept = []
     for files in known(call, request.node, request.run):
         if not presence.report(files).over:
             raise Refusal(f"run {request.run} is still live here", f"Stop it first: `orch down {request.run}`.")
         presence.end(files, RESTART, 0)  # a supervisor may still be waiting for its peers
+        if results := files.saved().kept_results:
+            kept.append(results)
     folder = store.run_folder(call.state_dir, request.run, request.node)
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):  # other nodes share this home
         os.rmdir(os.path.dirname(folder))
+    return kept
 
 
 def _mark(call: Call, run: str, node: str) -> int:

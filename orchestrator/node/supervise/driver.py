@@ -193,6 +193,7 @@ class SupervisorDriver:
                 self._observer.end()
             if Do.GIVE_UP in self._told or not (left or self._dumping):
                 self._facts["survivors"] = tuple(job.pids()) if left else ()
+                self._facts["kept_results"] = job.kept_results
                 self._once(Happened.EMPTIED)
                 job.close()
                 if not self._machine.keeps_gpus:

@@ -8,10 +8,10 @@ import threading
 import time
 from typing import Callable
 
-from ..protocol.commands import StackDump
+from ..protocol.commands import KeptResults, StackDump
 from ..protocol.ranks import RankNews
 from ..protocol.runs import Spec
-from ..runtime import ownership, processes, shell
+from ..runtime import processes, shell
 from ..secrets import Masker
 from ..threads import in_background
 from . import arming, logfile
@@ -33,7 +33,8 @@ class JobProcesses:
         self.ranks: tuple[int, ...] = ()
         self.on_news: Callable[[RankNews], object] = lambda news: None
         self._inbox = Inbox(loop, self._hear_rank)
-        self.shell = shell.Shell(spec.environment, [shell.READ_SCRIPT], marker)
+        self.shell = shell.Shell(spec.environment, [shell.READ_SCRIPT], marker, keeps_results=True)
+        self.kept_results: KeptResults | None = None
         self._secrets = secrets = [spec.environment.env[name] for name in spec.environment.secrets]
         self._pipes = {
             self.shell.stdout: (logfile.STDOUT, Masker(secrets)),
@@ -213,9 +214,10 @@ class ContainedJob(JobProcesses):
     def _remove(self) -> None:
         client_gone = self.exit_code is not None
         if self.shell.inside:
-            self.shell.inside.remove()
+            self.shell.inside.kill()
         if client_gone:
-            ownership.finish(self.shell.marker, ownership.AFTER_JOB)
+            if self.shell.inside:
+                self.kept_results = self.shell.inside.finish()
             self._removed = True
         elif processes.start_time(self.shell.pid) == self.shell.started:
             processes.send([self.shell.pid], signal.SIGKILL)

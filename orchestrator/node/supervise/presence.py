@@ -137,7 +137,7 @@ def end(files: AttemptFiles, cause: Cause, grace: float | None, force: bool = Fa
         cause = Cause(Reason.LOST, files.where.node)  # it had failed before anyone asked it to stop
     inside = in_container(saved) if unrecorded or saved.survivors else None
     if inside:
-        inside.stop(grace)
+        saved = replace(saved, kept_results=inside.stop(grace) or saved.kept_results)
     known = {**adopted, **dict([saved.shell] if saved.shell else [])}
     survivors = processes.terminate(lambda: processes.marked(files.marker, known), grace)
     if survivors or (inside and inside.signal("0")):
