@@ -9,7 +9,7 @@ from orchestrator.cli.views.play import PlayView
 from orchestrator.errors import InputError
 from orchestrator.inventory.load import load
 from orchestrator.inventory.model import Cluster
-from orchestrator.playbook import ansible_line, sources
+from orchestrator.playbook import ansible_line, sources, unread_vars
 from orchestrator.playbook.load import Loader
 from orchestrator.playbook.model import NOT_SUPPORTED, PlayOptions
 from orchestrator.playbook.runner import Runner
@@ -69,6 +69,7 @@ def command(
         variables = loader.extra_vars(extra_vars or ())
         cluster = _cluster(inventory, limit)
         loader.vetting.finish(cluster.nodes)
+        unread_vars.refuse(plays, cluster, loader.vetting, variables)
         for note in cluster.notes:
             console.reporter.warn(note)
         chosen = PlayOptions(check, diff, become, variables, _split(tags), _split(skip_tags), limit)

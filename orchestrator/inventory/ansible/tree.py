@@ -69,9 +69,9 @@ class Tree:
         """Each host's variables. The later wins: groups in the inventory, group_vars, the host, host_vars."""
         final: dict[str, Variables] = {name: {} for name in self.hosts}
         layers = [(names, self.groups[group].variables) for group, names in members.items()]
-        layers += [(members[group], found) for group, found in self._files(folder, "group_vars", members)]
+        layers += [(members[group], found) for group, found in self.variable_files(folder, "group_vars", members)]
         layers += [((name,), own) for name, own in self.hosts.items()]
-        layers += [((name,), found) for name, found in self._files(folder, "host_vars", self.hosts)]
+        layers += [((name,), found) for name, found in self.variable_files(folder, "host_vars", self.hosts)]
         for names, variables in layers:
             self._count(len(names) * (len(variables) // 10), self.groups["all"].where)
             for name in names:
@@ -114,7 +114,7 @@ class Tree:
             seen.update(group.children)
         return tuple(found)
 
-    def _files(self, folder: str, kind: str, names: Iterable[str]) -> Iterator[tuple[str, Variables]]:
+    def variable_files(self, folder: str, kind: str, names: Iterable[str]) -> Iterator[tuple[str, Variables]]:
         folder = os.path.join(folder, kind)
         present = set(listing(folder)) if os.path.isdir(folder) else set()
         for name in names:
