@@ -12,7 +12,8 @@ from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.ranks import Stall, Straggler
 from orchestrator.node.protocol.runs import UNSTARTED, NodeState, Problem, Reason, Report
-from orchestrator.run import overrides, standing, states
+from orchestrator.run import kept_results, overrides, standing, states
+from orchestrator.run.kept_results import KeptOnNode
 from orchestrator.run.records import Attempt, ControllerRecord, QueueRecord, Run
 from orchestrator.run.states import RunState
 from orchestrator.text import count, decode, duration
@@ -77,6 +78,7 @@ class Status:
     checkpoint: CheckpointStatus | None = None  # the last that is safe
     training_share: float | None = None  # of the time since the first attempt began, from 0 to 1
     spares: tuple[str, ...] = ()  # those that stand by
+    kept_results: tuple[KeptOnNode, ...] = ()  # what containers wrote outside their mounts, in any attempt
 
     @property
     def live(self) -> bool:
@@ -132,6 +134,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     share = (
         _training_share(every, run, (earlier or [attempt])[0].created, ended) if state is not RunState.UNKNOWN else None
     )
+    numbers = [each.number for each in (*earlier, attempt)]
+    now = replace(now, kept_results=kept_results.among(zip(numbers, every, strict=True)))
     spares = told.spares if state in LIVE else ()
     return replace(now, checkpoint=_checkpoint(every), training_share=share, spares=spares)
 

@@ -57,6 +57,7 @@ def _details(run: Run, now: Status) -> Iterator[str]:
         yield printable(f"Code snapshot: {code.digest[:12]}{commit}{edits}")
     if now.spares:
         yield f"Standing by: {fold(now.spares)}"
+    yield from summary.kept_lines(now)
     if now.note:
         yield printable(now.note)
     if advice := _advice(run, now):

@@ -7,7 +7,7 @@ from typing import Dict, List, Optional, Tuple
 
 from ..ranges import Ranges
 from . import Question, Request
-from .commands import Container
+from .commands import Container, KeptResults
 from .pool import Ending, Replacement
 from .recipes import Recipe
 from .runs import Cause, KnownAttempt, Manifest, Report, Ticket, Where
@@ -159,7 +159,9 @@ class ListRuns(Question[Holdings]):
 
 
 @dataclass(frozen=True)
-class RemoveRun(Question[None]):
+class RemoveRun(Question[List[KeptResults]]):
+    """The reply is what the run's containers wrote outside their mounts, which stays."""
+
     op = "supervise.attempts.remove"
     node: str
     run: str

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional, Tuple
 
 from ..frozen import frozen
 from . import Question, Request
-from .commands import StackDump
+from .commands import KeptResults, StackDump
 from .overrides import Override
 from .ranks import Stall, Straggler
 from .samples import Sample
@@ -110,6 +110,7 @@ class Report:
     supervisor: Optional[Tuple[int, Optional[int]]] = None  # pid and start time, in a run of an earlier release
     shell: Optional[Tuple[int, Optional[int]]] = None  # pid and start time
     container: Optional[Tuple[str, str, Optional[str]]] = None  # engine, marker and name
+    kept_results: Optional[KeptResults] = None
     entries: int = 0  # in the log, at the end
     gap: str = ""  # the notice of lost output that the log itself could not take
     dropped: bool = False

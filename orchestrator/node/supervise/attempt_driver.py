@@ -101,7 +101,7 @@ class AttemptDriver:
                 self._kernel.begin()
                 if self._around.copier:
                     self._around.copier.saves.begin()
-                bash = shell.Shell(self._spec.environment, [shell.READ_SCRIPT], self._files.marker)
+                bash = shell.Shell(self._spec.environment, [shell.READ_SCRIPT], self._files.marker, keeps_results=True)
         except Refusal as error:
             refusal = Problem(str(error), error.fix)
         except OSError as error:
@@ -316,6 +316,7 @@ class AttemptDriver:
         self._facts["survivors"] = tuple(self._pids()) if are_processes_left else ()
         self._tell_once(Happened.EMPTIED)
         if self._job:
+            self._facts["kept_results"] = self._job.kept_results
             self._job.close()
         in_background(self._examine, are_processes_left)
 

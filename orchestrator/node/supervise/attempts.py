@@ -13,6 +13,7 @@ from dataclasses import replace
 from ..convert import dumps
 from ..lifecycle import marks
 from ..protocol import Refusal
+from ..protocol.commands import KeptResults
 from ..protocol.orders import Holdings, ListRuns, Order, Poll, Polled, Relay, RemoveRun, Standing, Stop, Sweep, Verb
 from ..protocol.runs import RESTART, SUPERSEDED, Cause, KnownAttempt, Occupancy, Report, StandInLine
 from ..rpc.helper import Call
@@ -126,15 +127,17 @@ def stand_in_line(call: Call, request: StandInLine) -> Occupancy:
     return replace(claims.occupancy(), mark=stop_mark(RunFiles(call.state_dir, request.ticket.run, request.node)))
 
 
-def remove(call: Call, request: RemoveRun) -> None:
+def remove(call: Call, request: RemoveRun) -> list[KeptResults]:
     files = RunFiles(call.state_dir, request.run, request.node)
     if not all(presence.report(each).over for each in known(call.state_dir, request.node, request.run)):
         raise Refusal(f"run {request.run} is still live here", f"Stop it first: `orch down {request.run}`.")
     orphans = supervisors.call_off(files, RESTART)  # it may still be waiting for its peers
     end_leftovers(files, RESTART, 0, orphans)
+    reports = [each.saved() for each in known(call.state_dir, request.node, request.run)]
     shutil.rmtree(files.folder, ignore_errors=True)
     with suppress(OSError):  # other nodes share this home
         os.rmdir(os.path.dirname(files.folder))
+    return [report.kept_results for report in reports if report.kept_results]
 
 
 def stop_mark(files: RunFiles) -> int:

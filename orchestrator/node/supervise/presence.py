@@ -136,7 +136,7 @@ def end(files: AttemptFiles, cause: Cause, grace: float | None, orphans: Orphans
         processes.send([earlier], signal.SIGSTOP)
         orphans = {pid: processes.start_time(pid) for pid in processes.family(processes.children(earlier))}
     try:
-        _end_processes(files, saved, grace, orphans)
+        saved = _end_processes(files, saved, grace, orphans)
     finally:
         processes.send([earlier] if earlier else [], signal.SIGKILL)
 
@@ -152,12 +152,14 @@ def end(files: AttemptFiles, cause: Cause, grace: float | None, orphans: Orphans
             within(DISK_PATIENCE, lambda: files.save(replace(saved, entries=len(log), survivors=())))
 
 
-def _end_processes(files: AttemptFiles, saved: Report, grace: float | None, orphans: Orphans) -> None:
+def _end_processes(files: AttemptFiles, saved: Report, grace: float | None, orphans: Orphans) -> Report:
+    """Return the saved report, with any results that its container has left."""
     inside = in_container(saved) if saved.state not in FINAL or saved.survivors else None
     if inside:
-        inside.stop(grace)
+        saved = replace(saved, kept_results=inside.stop(grace) or saved.kept_results)
     known = {**orphans, **dict([saved.shell] if saved.shell else [])}
     survivors = processes.terminate(lambda: processes.marked(files.marker, known), grace)
     if survivors or (inside and inside.signal("0")):
         which = f"process {', '.join(map(str, survivors))}" if survivors else "its container"
         raise Refusal(f"{which} survives KILL", "It is stuck in a driver or on a disk; reboot the node.")
+    return saved
