@@ -10,7 +10,7 @@ from orchestrator.node.files.aside import Aside
 
 
 class Provenance:
-    """The run behind each file in one node's folder. The record is in `$ORCH_HOME/fetched/`."""
+    """The run behind each file in one fetched folder. The record is in `$ORCH_HOME/fetched/`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()

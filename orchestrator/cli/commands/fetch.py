@@ -1,4 +1,4 @@
-"""`orch fetch`: files from every node, into a folder for each."""
+"""`orch fetch`: files from every node, into a folder for each or into one for all."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.run import lookup
 from orchestrator.run.contact import Contact
 from orchestrator.text import count, printable, size
-from orchestrator.transfer.fetch import Fetched, fetch
+from orchestrator.transfer.fetch import Fetched, fetch, fetch_merged
 from orchestrator.transfer.wording import some
 
 _DEFAULT_FOLDER = Path("fetched")
@@ -30,6 +30,7 @@ def command(
     inventory: options.InventoryOption = None,
     node: options.Nodes = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Into DIR/NODE. Default: fetched/RUN.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Put all nodes' files into DIR itself.")] = False,
     as_json: options.Json = False,
     accept_new: options.AcceptNew = False,
     ask_pass: options.AskPass = False,
@@ -42,6 +43,7 @@ def command(
     Examples:
       orch fetch output
       orch fetch output/checkpoint-500 3fa9 --node gpu01 --out results
+      orch fetch output/checkpoint-500 --merge
       orch fetch 'traces/*.json'
     """
     if not path:
@@ -56,8 +58,10 @@ def command(
         if not fleet:
             raise NotReady("no node can be reached", problems=errors.values())
         was_there = _DEFAULT_FOLDER.exists()
+        folder = out or _DEFAULT_FOLDER / (run_id or "")
+        bring = fetch_merged if merge else fetch
         try:
-            outcomes = fetch(fleet, path, out or _DEFAULT_FOLDER / (run_id or ""), console.reporter, container, run_id)
+            outcomes = bring(fleet, path, folder, console.reporter, container, run_id)
         finally:
             if not out and not was_there and _DEFAULT_FOLDER.is_dir():
                 (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")  # or `sync: [.]` would send it all back
@@ -66,9 +70,11 @@ def command(
     if as_json:
         rows = [_to_json(name, found.get(name), errors.get(name)) for name in reached]
         console.show_json({"run": run_id, "nodes": rows})
-    else:
-        _show(found, [name for name in outcomes.results if name not in found])
-    _tell_kept(found)
+    elif found:
+        console.show(console.table(_merged_rows(found) if merge else _rows(found)))
+        if absent := [name for name in outcomes.results if name not in found]:
+            print(f"Not on {printable(fold(absent))}")
+    _tell_kept(found, merge)
     _conclude(path, found, list(errors.values()))
 
 
@@ -107,27 +113,34 @@ def _to_json(name: str, result: Fetched | None, error: NodeError | None) -> dict
     }
 
 
-def _show(found: dict[str, Fetched], absent: list[str]) -> None:
-    if not found:
-        return
+def _rows(found: dict[str, Fetched]) -> list[list[str]]:
     alike: dict[str, list[str]] = {}
     for name, result in found.items():
-        copied = f"{result.copied} copied ({size(result.nbytes)})" if result.copied else "up to date"
-        alike.setdefault(f"{count(result.files, 'file')}, {copied}", []).append(name)
+        alike.setdefault(_totals([result]), []).append(name)
     parent = next(iter(found.values())).folder.parent
-    rows = [[printable(str(parent / fold(names))), text] for text, names in alike.items()]
-    console.show(console.table(rows))
-    if absent:
-        print(f"Not on {printable(fold(absent))}")
+    return [[printable(str(parent / fold(names))), text] for text, names in alike.items()]
 
 
-def _tell_kept(found: dict[str, Fetched]) -> None:
+def _merged_rows(found: dict[str, Fetched]) -> list[list[str]]:
+    results = list(found.values())
+    return [[printable(str(results[0].folder)), f"{_totals(results)}, merged from {printable(fold(list(found)))}"]]
+
+
+def _totals(results: list[Fetched]) -> str:
+    files = count(sum(result.files for result in results), "file")
+    copied = sum(result.copied for result in results)
+    if not copied:
+        return f"{files}, up to date"
+    return f"{files}, {copied} copied ({size(sum(result.nbytes for result in results))})"
+
+
+def _tell_kept(found: dict[str, Fetched], merged: bool) -> None:
     keeping = {name: result for name, result in found.items() if result.kept}
     if keeping:
         paths = sorted({path for result in keeping.values() for path in result.kept})
         first = next(iter(keeping.values()))
-        folder = first.folder.parent / fold(list(keeping)) / first.aside
-        console.reporter.note(f"Kept your earlier {some(paths)} in {folder}")
+        folder = first.folder if merged else first.folder.parent / fold(list(keeping))
+        console.reporter.note(f"Kept your earlier {some(paths)} in {folder / first.aside}")
 
 
 def _conclude(path: str, found: dict[str, Fetched], errors: list[NodeError]) -> None:

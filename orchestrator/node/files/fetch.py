@@ -9,7 +9,7 @@ from typing import Callable
 
 from ..protocol import Refusal
 from ..protocol.commands import Container
-from ..protocol.files import Entry, ListFiles, SendFiles
+from ..protocol.files import Entry, HashFiles, ListFiles, SendFiles
 from ..rpc.helper import Call
 from ..runtime import ownership
 from . import batches, trees
@@ -51,6 +51,18 @@ def _sources(workdir: str | None, path: str) -> list[str]:
         return [place]
     pattern = os.path.join(glob.escape(trees.absolute(workdir)), os.path.expanduser(path))
     return sorted(filter(os.path.exists, glob.glob(pattern)))
+
+
+def digests(call: Call, request: HashFiles) -> list[str | None]:
+    hashed: list[str | None] = []
+    for place in request.places:
+        if call.cancelled.is_set():
+            break
+        try:
+            hashed.append(trees.digest(place))
+        except OSError:
+            hashed.append(None)
+    return hashed
 
 
 def send(call: Call, request: SendFiles) -> None:

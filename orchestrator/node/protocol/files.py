@@ -47,6 +47,14 @@ class ListFiles(Question[Optional[List[Tuple[str, Entry]]]]):
 
 
 @frozen
+class HashFiles(Question[List[Optional[str]]]):
+    """Asks for the SHA-256 of each file. The answer has None for a file that cannot be read."""
+
+    op = "files.fetch.digests"
+    places: List[str]
+
+
+@frozen
 class ToCopy:
     files: List[Tuple[str, Entry]]  # each with where it is
     held_back: List[str]  # the paths of private files
