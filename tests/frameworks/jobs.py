@@ -16,11 +16,12 @@ INSTRUCTIONS = "".join(
 PATIENCE = 600
 
 
-def write_job(cluster, framework, template, files, *, env=(), **job):
+def write_job(cluster, framework, template, files, *, env=(), nodes=None, **job):
     """`files` are synced into the workdir, `job` in each host's own home."""
     for name, text in files.items():
         cluster.write(name, text)
     return cluster.inventory(
+        nodes=nodes,
         job={
             "template": template,
             "workdir": "~/job",
