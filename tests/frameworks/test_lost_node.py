@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.jobs import PATIENCE, write_job
+from tests.frameworks.jobs import MESSAGES, PATIENCE, write_job
 from tests.support import wait_for
 from tests.support.sandbox import require_namespaces
+from tests.templates.kit import provided
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1800)]
 
@@ -19,7 +20,8 @@ NODES = {"gpu01": {}, "gpu02": {}, "gpu03": {"spare": True}}
 
 
 @pytest.fixture
-def two_hosts_and_a_spare(make_cluster):
+def pool(make_cluster):
+    """Two hosts and a spare, with separate disks."""
     require_namespaces()
     return make_cluster(3)
 
@@ -40,24 +42,40 @@ def is_safe(cluster, step):
 
 def lose_rank_0(cluster):
     """Cuts rank 0's power and wipes its disk. Returns once the nodes, left to themselves, have ended the run."""
-    wait_for(lambda: not cluster.controller.processes())
+    wait_for(lambda: not cluster.controller.processes(), what="no controller to be alive")
     cluster["gpu01"].kill()
     shutil.rmtree(cluster["gpu01"].home)
-    wait_for(lambda: not cluster.processes(), timeout=PATIENCE)
+    wait_for(lambda: not cluster.processes(), timeout=PATIENCE, what="the nodes to end the run")
 
 
-def assert_survives(cluster, framework, template, script, checkpoints, env=()):
-    """Trains twice, and disturbs the second run just after a save."""
+def write_training(cluster, framework, script, checkpoints, *, template=None, env=()):
+    """With no template, torchrun starts the script. No job has a `done`: orch must know these layouts."""
     files = {name: (TRAINERS / name).read_text() for name in (script, "witness.py")}
-    job = {"params": {"script": script}, "checkpoints": checkpoints, "restarts": 1, "peer_timeout": 6, "stop_grace": 2}
-    write_job(cluster, framework, template, files, env=env, nodes=NODES, **job)
+    write_job(
+        cluster,
+        framework,
+        template,
+        {"train.jsonl": MESSAGES, **files},
+        env=env,
+        nodes=NODES,
+        command=script if template else f"torchrun {script}",
+        checkpoints=checkpoints,
+        restarts=1,
+        peer_timeout=6,
+        stop_grace=2,
+    )
+
+
+def assert_ends_with_the_same_weights(cluster):
+    """Trains twice, and disturbs the second run just after a save."""
     calm = cluster.orch("up", "--set", "workdir=~/calm", timeout=PATIENCE).expect(0)
     expected = re.findall(r"ends with weights (\w+)", calm.stdout)
     assert len(expected) == 2 and expected[0] == expected[1]
 
-    cluster.orch("up", "-d", "--set", f"env.HOLD_AT={LAST_SAVED_STEP + 1}", timeout=PATIENCE).expect(0)
-    wait_for(lambda: output(cluster, attempt=1).count(f"begins step {LAST_SAVED_STEP + 1}") == 2, timeout=PATIENCE)
-    wait_for(lambda: is_safe(cluster, LAST_SAVED_STEP))
+    up = cluster.spawn("up", "--set", f"env.HOLD_AT={LAST_SAVED_STEP + 1}")
+    up.wait_for_output(f"begins step {LAST_SAVED_STEP + 1}", count=2, timeout=PATIENCE)
+    up.kill()
+    wait_for(lambda: is_safe(cluster, LAST_SAVED_STEP), what="the newest checkpoint to be safe")
     lose_rank_0(cluster)
 
     resumed = output(cluster, attempt=2)
@@ -68,20 +86,28 @@ def assert_survives(cluster, framework, template, script, checkpoints, env=()):
     assert re.findall(r"ends with weights (\w+)", resumed) == expected
 
 
-def test_transformers_ends_with_the_same_weights(two_hosts_and_a_spare):
-    assert_survives(two_hosts_and_a_spare, "ms-swift", "torchrun", "train_transformers.py", "out/checkpoint-*")
+def test_transformers_keeping_one_checkpoint(pool):
+    write_training(pool, "ms-swift", "train_transformers.py", "out/checkpoint-*")
+    assert_ends_with_the_same_weights(pool)
 
 
-def test_lightning_ends_with_the_same_weights(two_hosts_and_a_spare):
-    checkpoints = "lightning_logs/*/checkpoints/*.ckpt"
-    assert_survives(two_hosts_and_a_spare, "lightning", "torchrun", "train_lightning.py", checkpoints)
+def test_ms_swift_in_dated_folders(pool):
+    write_training(pool, "ms-swift", "train_swift.py", "out/*/checkpoint-*", env={"MODEL": str(provided("model"))})
+    assert_ends_with_the_same_weights(pool)
+
+
+def test_lightning_keeping_one_file(pool):
+    write_training(pool, "lightning", "train_lightning.py", "lightning_logs/*/checkpoints/*.ckpt")
+    assert_ends_with_the_same_weights(pool)
 
 
 @pytest.mark.parametrize("stage", ["0", "1", "2", "3"])
-def test_deepspeed_ends_with_the_same_weights(two_hosts_and_a_spare, stage):
-    checkpoints = "out/global_step*"
-    assert_survives(two_hosts_and_a_spare, "deepspeed", "deepspeed", "train_deepspeed.py", checkpoints, {"STAGE": stage})
+def test_deepspeed_following_its_pointer_file(pool, stage):
+    script = "train_deepspeed.py"
+    write_training(pool, "deepspeed", script, "out/global_step*", template="deepspeed", env={"STAGE": stage})
+    assert_ends_with_the_same_weights(pool)
 
 
-def test_asynchronous_distributed_checkpoints_end_with_the_same_weights(two_hosts_and_a_spare):
-    assert_survives(two_hosts_and_a_spare, "lightning", "torchrun", "train_dcp.py", "out/step-*")
+def test_asynchronous_distributed_checkpoints(pool):
+    write_training(pool, "deepspeed", "train_dcp.py", "out/step-*")  # any environment with PyTorch will do
+    assert_ends_with_the_same_weights(pool)
