@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator.transfer.fetch import fetch
+from tests.support import wait_for
 from tests.transfer.trees import harvest, plant
 
 
@@ -70,3 +71,19 @@ def test_a_runs_results_come_back_and_are_not_synced_out_again(make_cluster):
     cluster["gpu02"].stop_sshd()
     result = cluster.orch("fetch", "out/loss", answer["run"], "--out", "got").expect(1)
     assert "got/gpu01  1 file, 1 copied (4 B)" in result.stdout and "gpu02" in result.stderr
+
+
+@pytest.mark.namespaces
+def test_a_spare_that_stepped_in_while_nobody_watched_is_asked_too(make_cluster):
+    cluster = make_cluster(3)
+    command = "if [ $ORCH_ATTEMPT = 1 ]; then echo started; sleep 600; fi; touch shard$NODE_RANK"
+    job = {"command": command, "restarts": 1, "peer_timeout": 6, "stop_grace": 1}
+    cluster.inventory(job=job, nodes={"gpu01": {}, "gpu02": {}, "gpu03": {"spare": True}})
+    up = cluster.spawn("up")
+    up.wait_for_output("started", count=2)
+    up.kill()
+    cluster["gpu01"].kill()
+    wait_for(lambda: not cluster.processes())
+    cluster["gpu01"].revive()
+    cluster.orch("fetch", "shard*", "--merge", "--out", "got").expect(0)
+    assert set(harvest(cluster.cwd / "got")) == {"shard0", "shard1"}

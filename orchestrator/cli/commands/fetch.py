@@ -89,6 +89,7 @@ def _nodes(
     else:
         cluster = workdir.filled(load(inventory))
         return None, cluster.active, cluster.job.container
+    contact.refresh(run)  # a spare may have stepped in since this machine last looked
     used = {name for attempt in run.attempts() for name in attempt.names}
     return (
         run.id,
