@@ -29,7 +29,7 @@ def write_job(cluster, framework, template, files, *, env=(), nodes=None, **job)
             "setup": f"source {shlex.quote(str(provided(framework)))}/bin/activate",
             "env": {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", **dict(env)},
             **job,
-        }
+        },
     )
 
 

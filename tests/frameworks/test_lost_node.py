@@ -78,8 +78,8 @@ def assert_ends_with_the_same_weights(cluster):
     wait_for(lambda: is_safe(cluster, LAST_SAVED_STEP), what="the newest checkpoint to be safe")
     lose_rank_0(cluster)
 
+    assert status(cluster)["state"] == "succeeded", cluster.orch("why").output
     resumed = output(cluster, attempt=2)
-    assert status(cluster)["state"] == "succeeded", resumed
     for node in ("gpu02", "gpu03"):
         steps = [int(step) for step in re.findall(rf"{node} \| .*begins step (\d+)", resumed)]
         assert steps == list(range(LAST_SAVED_STEP + 1, LAST_STEP + 1)), resumed

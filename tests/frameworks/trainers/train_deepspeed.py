@@ -12,7 +12,10 @@ model = witness.small_model()
 engine, *_ = deepspeed.initialize(
     model=model,
     optimizer=torch.optim.Adam(model.parameters(), lr=0.01),
-    config={"train_batch_size": 8, "zero_optimization": {"stage": int(os.environ["STAGE"]), "reduce_bucket_size": 1000}},
+    config={
+        "train_batch_size": 8,
+        "zero_optimization": {"stage": int(os.environ["STAGE"]), "reduce_bucket_size": 1000},
+    },
 )
 engine.load_checkpoint("out")
 for step in range(engine.global_steps + 1, witness.STEPS + 1):
