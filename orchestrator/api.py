@@ -54,9 +54,28 @@ __all__ = [
 ]
 
 
-def plan(cluster: Cluster, *, probe: bool = True, access: Access | None = None, reporter: Reporter = QUIET) -> Plan:
+def plan(
+    cluster: Cluster,
+    *,
+    probe: bool = True,
+    from_run: str | None = None,
+    fresh: bool = False,
+    access: Access | None = None,
+    reporter: Reporter = QUIET,
+) -> Plan:
     """Each node's command and variables, with their reasons. Starts no job."""
-    return start.dry_run(cluster, probe, access, reporter)
+    with Contact(access, reporter) as contact:
+        options = _starting_from(LaunchOptions(probe, fresh=fresh), from_run, cluster, contact)
+    return start.dry_run(cluster, options, access, reporter)
+
+
+def _starting_from(options: LaunchOptions, from_run: str | None, cluster: Cluster, contact: Contact) -> LaunchOptions:
+    if from_run is None:
+        return options
+    reference, _, name = from_run.partition(":")
+    if not reference:
+        raise InputError("--from names no run", "Write --from RUN, or --from RUN:CHECKPOINT.")
+    return replace(options, from_run=lookup.find_anywhere(reference, cluster, contact).id, from_name=name.strip("/"))
 
 
 def up(
@@ -67,6 +86,8 @@ def up(
     queue: bool = False,
     after: str | None = None,
     like: str | None = None,
+    from_run: str | None = None,
+    fresh: bool = False,
     on_output: Callable[[Block], None] | None = None,
     leave: threading.Event | None = None,
     access: Access | None = None,
@@ -76,10 +97,12 @@ def up(
 
     With `on_output`, stay until the run ends or `leave` is set; KeyboardInterrupt then stops the job first.
     `queue` waits for GPUs, and `after` for a run too. `like` names a run whose code this one gets.
+    `from_run` is RUN or RUN:CHECKPOINT to start from, and `fresh` starts from step 0.
     """
     with Contact(access, reporter) as contact:
         forerunner, model = (name and lookup.find_anywhere(name, cluster, contact).id for name in (after, like))
-    options = LaunchOptions(probe, share, queue or bool(after and not share), forerunner, model)
+        options = LaunchOptions(probe, share, queue or bool(after and not share), forerunner, model, fresh=fresh)
+        options = _starting_from(options, from_run, cluster, contact)
     return start.up(cluster, options, start.Caller.of(access, reporter, on_output, leave))
 
 

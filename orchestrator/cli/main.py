@@ -34,6 +34,7 @@ PANELS = {
         "wait": "Wait for a run's end; exit with 0 if it succeeded.",
         "down": "Stop a run on every node.",
         "restart": "Plan afresh and start a run's next attempt.",
+        "checkpoints": "List a run's checkpoints, and the nodes that hold each.",
         "fetch": "Bring files back from each node.",
         "runs": "List runs.",
         "clean": "Remove old runs here and on the nodes.",

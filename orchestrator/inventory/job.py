@@ -173,7 +173,8 @@ def _build(job: Settings, places: dict[str, Item], folder: str) -> Job:
         raise places["container"].mistake("container has no image", "Give it an image, or a running container's name.")
     final: dict[str, Any] = {"command": command, "container": Container(**container) if container else None}
     final["notify"] = Notify(**job["notify"]) if job.get("notify") else None
-    if (checkpoints := job.get("checkpoints")) and not checkpoints.get("path"):
+    checkpoints = job.get("checkpoints")
+    if checkpoints and not checkpoints.get("path") and (checkpoints.get("done") or not job.get("template")):
         raise places["checkpoints"].mistake("checkpoints has no path", "Add `path: output/checkpoint-*`.")
     final["checkpoints"] = CheckpointPattern(**checkpoints) if checkpoints else None
     return Job(**{"name": _default_name(job.get("template"), command), **job, **final}, base_dir=folder)

@@ -131,25 +131,28 @@ def _notify(item: Item, key: str) -> Settings:
 
 def _pattern(item: Item, key: str) -> str:
     path = str(kinds.PATH.read(item, key)).rstrip("/")
-    folder, _, name = path.rpartition("/")
-    if "*" not in name or "*" in folder or name.startswith("."):
-        fix = "Write it as output/checkpoint-*, where the * stands for the step."
-        raise item.mistake(
-            f"checkpoints must have a * in the last part of its path, and only there: {quoted(path)}", fix
-        )
+    fix = "Write it as output/checkpoint-*, where the * stands for the step."
+    if "*" not in path or "**" in path:
+        raise item.mistake(f"checkpoints must have a single * for the step in its path: {quoted(path)}", fix)
+    parts = path[path.rfind("/", 0, path.index("*")) + 1 :].split("/")
+    if any(not part or part.startswith(".") for part in parts):
+        raise item.mistake(f"checkpoints cannot have a hidden or empty name from the first * on: {quoted(path)}", fix)
     return path
 
 
 def _done(item: Item, key: str) -> str:
     name = str(kinds.PATH.read(item, key)).removeprefix("./")
-    if "*" in name or any(part in ("", ".", "..") for part in name.split("/")):
-        raise kinds.wrong(item, key, "the name of one file inside a checkpoint", "Write it as trainer_state.json.")
+    parts = name.removeprefix("../").split("/")
+    if "*" in name or any(part in ("", ".", "..") for part in parts) or (name.startswith("../") and parts[1:]):
+        fix = "Write it as trainer_state.json, or as ../latest."
+        raise kinds.wrong(item, key, "the name of one file inside a checkpoint or beside it", fix)
     return name
 
 
 CHECKPOINTS = {
     "path": Key(Kind(_pattern, kinds.PATH.schema), "Where the job saves them, from the workdir: output/checkpoint-*."),
-    "done": Key(Kind(_done, kinds.PATH.schema), "The file that is written last. Left out, a newer checkpoint says so."),
+    "done": Key(Kind(_done, kinds.PATH.schema), "The file that is written last, inside a checkpoint or as ../latest."),
+    "keep": Key(whole_number(1, 1000), "Remove all but so many of this run's checkpoints, from every node."),
 }
 
 

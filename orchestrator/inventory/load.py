@@ -49,7 +49,8 @@ def load(
     if all(node.spare for node in chosen):
         raise InputError(f"{origin}: every node is a spare", "Take `spare` off the nodes that should work.")
     notes = (*draft.notes, *_token_hints(chosen))
-    return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, notes)
+    job_path = os.path.abspath(os.path.expanduser(job_file)) if job_file else ""
+    return Cluster(chosen, resolved.job, origin, {**groups_of(nodes), **draft.groups}, notes, job_path)
 
 
 def varied(

@@ -36,8 +36,9 @@ class Notify:
 
 @frozen
 class CheckpointPattern:
-    path: str  # with a wildcard in its last part
-    done: str | None = None  # the file in a checkpoint that is written last
+    path: str = ""  # with a wildcard; empty under a template that finds its checkpoints itself
+    done: str | None = None  # the file that is written last: in a checkpoint, or beside it as ../NAME
+    keep: int | None = None
 
 
 @frozen
@@ -78,6 +79,7 @@ class Cluster:
     source: str = ""  # the inventory's absolute path, or the host list as typed
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)  # every group's members, before any limit
     notes: tuple[str, ...] = ()  # warnings from reading it, such as settings that orch does not act on
+    job_file: str = ""  # the absolute path of the file that `--job` named
 
     @property
     def active(self) -> tuple[Node, ...]:

@@ -41,7 +41,9 @@ def _save(run: Run, record: Taken) -> None:
 
 def take(run: Run, reporter: Reporter) -> None:
     with contents.in_use():
-        _save(run, snapshot.take(run.cluster.job, run.cluster.nodes, reporter, inventory=run.cluster.source))
+        cluster = run.cluster
+        record = snapshot.take(cluster.job, cluster.nodes, reporter, inventory=cluster.source)
+        _save(run, replace(record, settings=(cluster.source, cluster.job_file)))
 
 
 def copy(model: Run, run: Run) -> None:

@@ -17,20 +17,16 @@ from orchestrator.plan.model import Plan
 from orchestrator.remote import images
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
-from orchestrator.run import enrolling, hardware_faults, lookup, nodes, recipes
-from orchestrator.run.contact import Contact
+from orchestrator.run import checkpoints, enrolling, hardware_faults, nodes, recipes, resuming
 from orchestrator.run.controller import Controller
 from orchestrator.run.enrolling import Pool
 from orchestrator.run.mirror import clock_offset
 from orchestrator.run.options import LaunchOptions
-from orchestrator.run.records import Attempt, Run, all_runs
+from orchestrator.run.records import Attempt, Run
 from orchestrator.run.sharing import Shares
 from orchestrator.run.spares import Spares
-from orchestrator.run.status import status
 from orchestrator.run.waiting import Wait
 from orchestrator.templates import prepare
-
-_EARLIER_RUNS = 20
 
 
 @dataclass(frozen=True)
@@ -68,16 +64,10 @@ def launch(launcher: Launcher) -> Launched:
     spares.get_image()
     spares.plan(members, shares)
 
-    launches = prepare.prepare(
-        members,
-        job,
-        planned.plan,
-        attempt=launcher.attempt,
-        reporter=reporter,
-        lineage=_lineage(run, options),
-        has_spares=bool(spares.fleet),
-    )
+    with resuming.launching(run, launcher.attempt, members, spares.fleet, options, launcher.connector) as launching:
+        launches = prepare.prepare(members, job, planned.plan, launching, reporter, has_spares=bool(spares.fleet))
     launches |= spares.prepare(members, planned.plan, launches)
+    checkpoints.remember(run, {name: each.copying.series for name, each in launches.items() if each.copying})
     attempt = record(launcher, members, planned.plan, launches)
     prepared = recipes.Prepared(planned, launches, with_spares=spares.survey if spares.fleet else None)
     pool = recipes.for_pool(attempt, launcher.generation, prepared, options)
@@ -178,15 +168,3 @@ def await_start(controller: Controller, launched: Launched, reporter: Reporter) 
             nodes.forget(run, launched.fleet)
         errors = [NodeError(name, problem.message, problem.fix) for name, problem in problems.items()]
         raise enrolling.cannot_start(errors, len(reports))
-
-
-def _lineage(run: Run, options: LaunchOptions) -> prepare.Lineage | None:
-    if not (run.cluster.job.template and run.has_own_folder):
-        return None
-
-    def precedes(other: Run) -> bool:
-        same = (other.name, other.owner) == (run.name, run.owner) and other.created < run.created
-        return same and other.has_own_folder and not status(other).live
-
-    earlier = [other.id for other in lookup.readable(all_runs(), precedes, Contact())][::-1]
-    return prepare.Lineage(run.id, tuple(earlier[:_EARLIER_RUNS]), bool(options.like))

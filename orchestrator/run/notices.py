@@ -132,6 +132,9 @@ class Notices:
         for name in self._new("copier", (name for name, state in reports.items() if running and state.copier_trouble)):
             fix = "The job goes on. `orch status` shows the last checkpoint that is safe."
             self._reporter.warn(f"a checkpoint could not be copied: {reports[name].copier_trouble}", fix)
+        for warning in [report.copier_warning for report in reports.values() if report.copier_warning]:
+            if self._new("saves", [warning.partition(";")[0]]):
+                self._reporter.warn(warning, "Correct `checkpoints.path` or `done`, and start the run again.")
         if (error := self._attempt.run.store.error) and self._new("mirror", ["here"]):
             self._reporter.warn(
                 f"cannot write to {self._attempt.path}: {error.strerror}; the job goes on, unseen",

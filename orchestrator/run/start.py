@@ -22,7 +22,8 @@ from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.access import Access
 from orchestrator.remote.commands import secret_values
 from orchestrator.remote.connector import Connector
-from orchestrator.run import adoption, background, launch, nodes, notify
+from orchestrator.remote.fleet import Fleet
+from orchestrator.run import adoption, background, launch, nodes, notify, resuming
 from orchestrator.run.control import Phase
 from orchestrator.run.controller import Controller
 from orchestrator.run.follow import as_mirrored, with_warnings
@@ -35,7 +36,7 @@ from orchestrator.run.status import Status, status
 from orchestrator.run.waiting import GoesOnWaiting
 from orchestrator.templates import prepare
 
-_SET_BY = {"ORCH_CHECKPOINT": "the newest whole checkpoint"}
+_SET_BY = {"ORCH_CHECKPOINT": "the newest complete checkpoint", "ORCH_CHECKPOINT_STEP": "that checkpoint's step"}
 
 
 @frozen
@@ -77,18 +78,20 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
-def dry_run(cluster: Cluster, probe: bool, access: Access | None, reporter: Reporter) -> Plan:
+def dry_run(cluster: Cluster, options: LaunchOptions, access: Access | None, reporter: Reporter) -> Plan:
     """The plan that `up` would follow. Nothing on the nodes changes, so nothing is synced or pulled."""
     template_env = prepare.check(cluster.job)
+    resuming.check(prepare.has_checkpoints(cluster.job), options)
     for note in cluster.notes:
         reporter.warn(note)
     unrecorded = Run(os.urandom(4).hex())
     unrecorded.cluster = workdir.filled(cluster, unrecorded.id)
     with Connector(access, reporter) as connector:
         fleet = nodes.choose(unrecorded, nodes.reach(unrecorded, connector), reporter)
-        plan = survey(fleet, cluster.job, probe=probe, template_env=template_env, reporter=reporter).plan
+        plan = survey(fleet, cluster.job, probe=options.probe, template_env=template_env, reporter=reporter).plan
         report_warnings(plan, reporter)
-        launches = prepare.prepare(fleet, cluster.job, plan, dry_run=True, reporter=reporter)
+        with resuming.launching(unrecorded, 1, fleet, Fleet([]), options, connector, dry_run=True) as launching:
+            launches = prepare.prepare(fleet, cluster.job, plan, launching, reporter)
     return replace(plan, nodes=tuple(_with_launch(node, launches[node.name]) for node in plan.nodes))
 
 
@@ -113,6 +116,7 @@ def up(cluster: Cluster, options: LaunchOptions, caller: Caller) -> Status:
     """A run that never started leaves no record, unless `down` was typed for it."""
     cluster = replace(cluster, job=prepare.with_template_files(with_packages(cluster.job)))
     check(cluster.job, has_code=bool(options.like))
+    resuming.check(prepare.has_checkpoints(cluster.job), options)
     if len(cluster.active) < (cluster.job.nnodes or 0):
         message = f"nnodes is {cluster.job.nnodes}, and there are only {len(cluster.active)} nodes that are no spares"
         raise NotReady(message, "Lower it, or add nodes.")

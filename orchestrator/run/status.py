@@ -57,7 +57,7 @@ class StallStatus:
 class CheckpointStatus:
     path: str
     age: int  # seconds since it was written
-    kept: str  # copied: on two nodes; shared: on storage that all see; alone: on the job's only node
+    kept: str  # copied: on two nodes; shared: on storage that all see; alone: on one disk
 
 
 @frozen
@@ -175,7 +175,9 @@ def _training_share(attempts: list[dict[str, Report]], run: Run, began: float, e
 
 
 def _checkpoint(attempts: list[dict[str, Report]]) -> CheckpointStatus | None:
-    for reports in reversed(attempts):
+    """Return what rank 0's copier last said in the latest attempt that started."""
+    started = [reports for reports in attempts if any(report.started for report in reports.values())]
+    for reports in started[-1:]:
         if found := [(each.checkpoint, each.offset or 0.0) for each in reports.values() if each.checkpoint]:
             newest, offset = max(found, key=lambda each: (each[0].saved, len(each[0].path), each[0].path))
             return CheckpointStatus(newest.path, max(0, int(time.time() - newest.saved + offset)), newest.kept)
@@ -231,6 +233,8 @@ def _note(report: Report, missed: bool) -> str:
         return "the job is paused, as this node does not hear all the others"
     if report.copier_trouble and report.state is NodeState.RUNNING:
         return f"checkpoints are not being copied: {report.copier_trouble}"
+    if report.copier_warning and report.state is NodeState.RUNNING:
+        return report.copier_warning
     if missed:
         return "the other nodes do not hear it"
     return "some output was lost; the log marks where" if report.dropped else ""

@@ -9,7 +9,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.node.protocol.recipes import ADDRESS_SLOT, ANY_RANK, ATTEMPT_SLOT, NAME_SLOT, STEP_SLOT, LaterCommands
+from orchestrator.node.protocol.recipes import (
+    ADDRESS_SLOT,
+    ANY_RANK,
+    ATTEMPT_SLOT,
+    CHECKPOINT_SLOT,
+    NAME_SLOT,
+    LaterCommands,
+)
 from orchestrator.plan.model import NodePlan
 from orchestrator.templates.render import TemplateScope
 from orchestrator.templates.request import TemplateRequest
@@ -45,7 +52,7 @@ def commands(
         fresh = TemplateScope(asked, {**values, **more}).command()
         if output is None:
             return LaterCommands(fresh)
-        checkpoint = posixpath.join(output, f"checkpoint-{STEP_SLOT}")
+        checkpoint = posixpath.join(output, CHECKPOINT_SLOT)
         return LaterCommands(fresh, TemplateScope(asked, {**values, **more, "checkpoint": checkpoint}).command())
 
     if not may_change_rank:

@@ -15,12 +15,3 @@ class Launch:
     required_paths: tuple[tuple[str, str], ...] = ()
     copying: Copying | None = None  # for the copier of checkpoints
     probed: dict[str, Any] = field(default_factory=dict)  # the answers to a template's probes
-
-
-@frozen
-class Lineage:
-    """For a run with a folder of its own: the runs whose work it may continue."""
-
-    run: str
-    earlier: tuple[str, ...]  # the newest first; their folders differ from its own only in the id
-    repeats: bool = False  # it is there to train again what they have finished

@@ -1,14 +1,20 @@
 """From a job and a plan to the command that each node starts."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-from orchestrator.errors import InputError
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import InputError, NotReady
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Job
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.templates.model import Launch as Launch
-from orchestrator.templates.model import Lineage as Lineage
+
+if TYPE_CHECKING:
+    from orchestrator.node.protocol.checkpoints import Series
+    from orchestrator.transfer.resume import Launching
 
 
 def check(job: Job) -> dict[str, str]:
@@ -31,34 +37,65 @@ def with_template_files(job: Job) -> Job:
     return replace(job, template_files=kept)
 
 
+def has_checkpoints(job: Job) -> bool:
+    if job.checkpoints or not job.template:
+        return bool(job.checkpoints)
+    from orchestrator.templates import request
+
+    return bool(request.read(job).template.checkpoints)
+
+
+def checkpoint_folder(job: Job) -> tuple[str, Series]:
+    """Return the folder of a job's checkpoints as the user wrote it, and a series without its place on a node."""
+    if job.checkpoints and job.checkpoints.path:
+        from orchestrator.transfer import checkpoints
+
+        return checkpoints.model_series(job)
+    from orchestrator.templates import templated
+
+    return templated.checkpoint_folder(job)
+
+
 def prepare(
-    fleet: Fleet,
-    job: Job,
-    plan: Plan,
-    *,
-    attempt: int = 1,
-    dry_run: bool = False,
-    reporter: Reporter = QUIET,
-    lineage: Lineage | None = None,
-    has_spares: bool = False,
+    fleet: Fleet, job: Job, plan: Plan, launching: Launching, reporter: Reporter = QUIET, has_spares: bool = False
 ) -> dict[str, Launch]:
     """Each node's launch, by name in rank order. A dry run changes nothing on the nodes."""
     launches = {node.name: Launch(job.command or "") for node in plan.nodes}
-    if not job.template and not job.checkpoints:
-        return launches
     planned = fleet.only(launches)
     if job.template:
         from orchestrator.templates.templated import Preparation
 
-        launches = Preparation(planned, job, plan, attempt, dry_run, reporter, lineage).launches(has_spares)
-    if job.checkpoints:
-        from orchestrator.transfer import checkpoints
-
-        found, copying = checkpoints.of_job(planned, job, plan, attempt == 1, dry_run, reporter)
-        for name, launch in launches.items():
-            env = launch.env | {"ORCH_CHECKPOINT": found.get(name, "")}
-            launches[name] = replace(launch, env=env, copying=copying.get(name))
+        launches = Preparation(planned, job, plan, launching, reporter).launches(has_spares)
+    if job.checkpoints and job.checkpoints.path:
+        launches = _with_checkpoint(launches, planned, job, plan, launching, reporter)
     return launches
+
+
+def _with_checkpoint(
+    launches: dict[str, Launch], fleet: Fleet, job: Job, plan: Plan, launching: Launching, reporter: Reporter
+) -> dict[str, Launch]:
+    from orchestrator.node.checkpoints import names
+    from orchestrator.transfer import checkpoints
+    from orchestrator.transfer.resume import Resume
+
+    without = {name: replace(each, env=each.env | names.variables("", "", "")) for name, each in launches.items()}
+    folders = checkpoints.folders_of_job(fleet, job, reporter)
+    if len(folders) < len(fleet):  # a workdir is missing, which arming refuses
+        return without
+    checkpoints.require_volume(fleet, job, folders, "job.checkpoints")
+    resume = Resume(fleet, job, plan, launching, reporter)
+    try:
+        resume.decide(folders, *checkpoints.model_series(job))
+    except NotReady as error:
+        if not launching.dry_run:
+            raise
+        reporter.warn(error.message, error.fix)
+        return without
+    copying = resume.carry_out()
+    return {
+        name: replace(launch, env=launch.env | resume.variables(name), copying=copying.get(name))
+        for name, launch in launches.items()
+    }
 
 
 def for_spares(
@@ -75,12 +112,14 @@ def for_spares(
     launches = dict.fromkeys(spares.sessions, replace(model, copying=None))
     if job.template:
         from orchestrator.templates.templated import Preparation
+        from orchestrator.transfer.resume import Launching
 
-        preparation = Preparation(spares, job, plan, attempt=1, dry_run=False, reporter=reporter, lineage=None)
+        preparation = Preparation(spares, job, plan, Launching(), reporter)
         launches = preparation.for_spares(pool_plan, members, model)
-    if job.checkpoints and model.copying:
+    if job.checkpoints and job.checkpoints.path and model.copying:
         from orchestrator.transfer import checkpoints
 
-        copying = checkpoints.of_spares(spares, job, checkpoints.folders_of_job(spares, job, reporter), model.copying)
+        folders = checkpoints.folders_of_job(spares, job, reporter)
+        copying = checkpoints.of_spares(spares, job, folders, model.copying)
         launches = {name: replace(launch, copying=copying[name]) for name, launch in launches.items()}
     return launches

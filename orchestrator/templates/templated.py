@@ -8,30 +8,42 @@ from orchestrator.errors import InputError, NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
+from orchestrator.node.checkpoints import sameness
+from orchestrator.node.protocol.checkpoints import Series, Training
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.templates import later, paths, probes, request
 from orchestrator.templates.expressions import as_text
-from orchestrator.templates.model import Launch, Lineage
+from orchestrator.templates.model import Launch
 from orchestrator.templates.render import TemplateScope, plan_values
 from orchestrator.templates.template import Template
 from orchestrator.text import count
-from orchestrator.transfer import checkpoints, disks, sameness, sync
-from orchestrator.transfer.checkpoints import Folders
+from orchestrator.transfer import checkpoints, disks, sync
 from orchestrator.transfer.disks import Disk
-from orchestrator.transfer.resume import Resume
-from orchestrator.transfer.sameness import Training
+from orchestrator.transfer.resume import Launching, Resume
 
 
 def check(job: Job) -> dict[str, str]:
     asked = request.read(job)
-    if job.checkpoints and asked.template.checkpoints:
-        message = f"job.checkpoints is set, and the template {asked.template.name} finds its checkpoints itself"
+    if job.checkpoints and not job.checkpoints.path and not asked.template.checkpoints:
+        raise InputError("job.checkpoints has no path", "Add `path: output/checkpoint-*`.")
+    if job.checkpoints and job.checkpoints.path and asked.template.checkpoints:
+        message = f"job.checkpoints.path is set, and the template {asked.template.name} finds its checkpoints itself"
         raise InputError(message, "Take it out; `params.output_dir` says where they are.")
     scope = TemplateScope(asked, {})
     scope.check()
     return scope.env()
+
+
+def checkpoint_folder(job: Job) -> tuple[str, Series]:
+    asked = request.read(job)
+    return TemplateScope(asked, {}).get("output_dir"), _series(job, asked.template)
+
+
+def _series(job: Job, template: Template) -> Series:
+    keep = job.checkpoints.keep if job.checkpoints else None
+    return Series("", "", "checkpoint-*", layout=template.checkpoints or "", keep=keep or 0)
 
 
 def _training(asked: request.TemplateRequest, scope: TemplateScope) -> Training:
@@ -59,17 +71,23 @@ class Preparation:
     fleet: Fleet
     job: Job
     plan: Plan
-    attempt: int
-    dry_run: bool
+    launching: Launching
     reporter: Reporter
-    lineage: Lineage | None
+
+    @property
+    def attempt(self) -> int:
+        return self.launching.attempt
+
+    @property
+    def dry_run(self) -> bool:
+        return self.launching.dry_run
 
     def launches(self, has_spares: bool = False) -> dict[str, Launch]:
         asked = request.read(self.job)
         known = {node.name: plan_values(self.plan, node, self.attempt) for node in self.plan.nodes}
         scopes = {name: TemplateScope(asked, values) for name, values in known.items()}
         wanted = {name: list(paths.mentions(asked.template, scope)) for name, scope in scopes.items()}
-        seen = self._look(wanted, bool(asked.template.checkpoints))
+        seen = self._look(wanted)
         training = _training(asked, scopes[self.plan.nodes[0].name]) if asked.template.checkpoints else {}
         for name in seen:
             known[name] |= paths.located(wanted[name], name, seen)
@@ -82,21 +100,28 @@ class Preparation:
         self._require_paths(wanted, seen)
         resume = None
         if seen and asked.template.checkpoints:
-            resume, folders = self._checkpoint(asked.template, scopes, seen, training)
-            for name, folder in folders.items():
-                known[name]["checkpoint"] = folder
+            as_written = next(each.path for each in wanted[self.plan.nodes[0].name] if each.param.name == "output_dir")
+            resume = self._checkpoint(asked.template, scopes, seen, training, as_written)
+        if resume:
+            for name in known:
+                known[name]["checkpoint"] = resume.variables(name)["ORCH_CHECKPOINT"] or None
         tokens = self._tokens(asked.template)
         commands = {name: TemplateScope(asked, values).command() for name, values in known.items()}
         later_commands = {
-            name: later.commands(asked, values, resume.output[name] if resume else None, has_spares)
+            name: later.commands(
+                asked,
+                values | ({"checkpoint": None} if resume and resume.is_in_own_folder else {}),
+                scopes[name].get("output_dir") if resume else None,
+                has_spares,
+            )
             for name, values in known.items()
             if self.job.restarts
         }
-        copying = resume.carry_out(self.attempt) if resume else {}  # last, as everything above may refuse
+        copying = resume.carry_out() if resume else {}  # last, as everything above may refuse
         return {
             name: Launch(
                 command=command,
-                env=tokens | ({"ORCH_CHECKPOINT": known[name]["checkpoint"] or ""} if resume else {}),
+                env=tokens | (resume.variables(name) if resume else {}),
                 secrets=tuple(tokens),
                 later_commands=later_commands.get(name, {}),
                 required_paths=_required_paths(wanted[name], seen.get(name)),
@@ -115,22 +140,20 @@ class Preparation:
                 problem = NodeError(name, "it would run another number of processes than the nodes that it replaces")
                 raise NotReady("a spare does not fit", problems=[problem])
         wanted = {name: list(paths.mentions(asked.template, TemplateScope(asked, known[name]))) for name in known}
-        seen = self._look(wanted, bool(asked.template.checkpoints))
+        seen = self._look(wanted)
         self._require_paths(wanted, seen)
         for name in known:
             known[name] |= model.probed | (paths.located(wanted[name], name, seen) if seen else {})
 
         output, copying = {}, {}
-        if model.copying:
+        if model.copying and asked.template.checkpoints:
             output = {name: TemplateScope(asked, values).get("output_dir") for name, values in known.items()}
-            training = _training(asked, TemplateScope(asked, next(iter(known.values()))))
-            layout = asked.template.checkpoints or ""
-            resume = Resume(self.fleet, self.job, layout, output, seen, pool_plan, False, self.reporter, training)
-            first_checkpoint = model.env["ORCH_CHECKPOINT"]
-            is_own = first_checkpoint.startswith(f"{model.copying.series.seen_as}/")
-            resume.get_spares_ready(members, "" if is_own else first_checkpoint)
+            elsewhere = "" if model.copying.first.name else model.env["ORCH_CHECKPOINT"]
+            if elsewhere:
+                everyone = Resume(Fleet([*members, *self.fleet]), self.job, self.plan, self.launching, self.reporter)
+                everyone.gather_named(elsewhere, model.copying.series)
             for values in known.values():
-                values["checkpoint"] = None if is_own else first_checkpoint or None
+                values["checkpoint"] = elsewhere or None
             copying = checkpoints.of_spares(self.fleet, self.job, output, model.copying)
         return {
             name: replace(
@@ -147,11 +170,9 @@ class Preparation:
         theirs = {*self.job.secrets, *(name for node in self.plan.nodes for name in node.env)}
         return {name: secrets.token_hex(32) for name in template.tokens if name not in theirs and not self.dry_run}
 
-    def _look(self, wanted: Mapping[str, list[paths.Mention]], has_checkpoints: bool) -> dict[str, Disk]:
+    def _look(self, wanted: Mapping[str, list[paths.Mention]]) -> dict[str, Disk]:
         def look(session: Session) -> Disk:
-            mentions = wanted[session.name]
-            output = (mention.path for mention in mentions if has_checkpoints and mention.param.name == "output_dir")
-            return disks.look(session, self.job, [mention.path for mention in mentions], next(output, None))
+            return disks.look(session, self.job, [mention.path for mention in wanted[session.name]])
 
         if not any(wanted.values()):
             return {}
@@ -176,8 +197,13 @@ class Preparation:
             raise NotReady(f"files that the job needs are missing on {nodes} of {len(seen)}", problems=problems)
 
     def _checkpoint(
-        self, template: Template, scopes: Mapping[str, TemplateScope], seen: Mapping[str, Disk], training: Training
-    ) -> tuple[Resume | None, Folders]:
+        self,
+        template: Template,
+        scopes: Mapping[str, TemplateScope],
+        seen: Mapping[str, Disk],
+        training: Training,
+        as_written: str,
+    ) -> Resume | None:
         def values(param: str) -> dict[str, str]:
             found = {name: scope.get(param) for name, scope in scopes.items() if param in template.params}
             return {name: value for name, value in found.items() if value}
@@ -185,25 +211,16 @@ class Preparation:
         output = values("output_dir")
         if all(disk.has_workdir for disk in seen.values()):
             checkpoints.require_volume(self.fleet, self.job, output, "params.output_dir")
-        layout = template.checkpoints or ""
-        resume = Resume(self.fleet, self.job, layout, output, seen, self.plan, self.dry_run, self.reporter, training)
+        resume = Resume(self.fleet, self.job, self.plan, self.launching, self.reporter)
+        policy = next(iter(values("resume").values()), "auto")
         try:
-            policy = next(iter(values("resume").values()), "auto")
-            folders = resume.find(self.attempt, policy, values("resume_from_checkpoint"))
-            if (
-                not folders
-                and policy == "auto"
-                and (lineage := self.lineage)
-                and lineage.run in output[next(iter(seen))]
-            ):
-                others = [
-                    {name: own.replace(lineage.run, run) for name, own in output.items()} for run in lineage.earlier
-                ]
-                folders = resume.find_among(others, lineage.repeats) if others else {}
-            return resume, folders
+            resume.decide(
+                output, as_written, _series(self.job, template), training, policy, values("resume_from_checkpoint")
+            )
         except NotReady as error:
             self._refuse(error)
-            return None, {}
+            return None
+        return resume
 
     def _refuse(self, error: NotReady) -> None:
         if not self.dry_run:

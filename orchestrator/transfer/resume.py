@@ -1,197 +1,373 @@
-"""Which checkpoint a template continues from, given `params.resume`. Old work is never trained over."""
+"""Decides what a launch resumes from, and brings that to the nodes. Old work is never trained over.
+
+`Resume.decide` only looks, so that a refusal changes nothing. `Resume.carry_out` then copies.
+"""
+
+from __future__ import annotations
 
 import glob
+import hashlib
 import posixpath
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
-from orchestrator.inventory.model import Job
-from orchestrator.node.checkpoints.layouts import LAYOUTS, lacks_optimizer
-from orchestrator.node.checkpoints.names import inside
-from orchestrator.node.protocol.checkpoints import Copying, Seal, Series
+from orchestrator.hosts import fold
+from orchestrator.inventory.model import Job, Node
+from orchestrator.node.checkpoints import layouts, names, resumption, sameness
+from orchestrator.node.checkpoints.choice import Choice, Wish, choose
+from orchestrator.node.checkpoints.pool import NEWEST, NodeFailed, take_survey
+from orchestrator.node.checkpoints.survey import Survey
+from orchestrator.node.protocol.checkpoints import Copying, Manifest, Release, Resumption, Series, Start, Training
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
-from orchestrator.remote.session import Session
-from orchestrator.transfer import disks, sameness
-from orchestrator.transfer.checkpoints import Checkpoints, Folders
-from orchestrator.transfer.disks import Disk, step_of
-from orchestrator.transfer.sameness import Training
+from orchestrator.text import count, size
+from orchestrator.transfer import checkpoints, credentials, training
+from orchestrator.transfer.checkpoints import FleetPool, Folders
 
-_ELSEWHERE = (
-    "To start from step 0, change `params.output_dir`, or set `params.resume=fresh` to move the old work aside."
-)
-_SHARE = "Put `params.output_dir` on storage that all nodes share."
+_FRESH = "To start from step 0, add `--fresh`, which moves the old work aside."
+_MOST_DIFFERENCES = 10
 
 
-@dataclass
+@dataclass(frozen=True)
+class Origin:
+    """What `--from` names."""
+
+    run: str
+    name: str  # empty for its newest checkpoint
+    pool: FleetPool
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """For a run with a folder of its own: the runs whose work it may continue."""
+
+    earlier: tuple[str, ...]  # the newest first; their folders differ from its own only in the id
+    repeats: bool = False  # it is there to train again what they have finished
+
+
+@dataclass(frozen=True)
+class Launching:
+    """What a launch knows that bears on its checkpoint."""
+
+    run: str = "no-run"
+    attempt: int = 1
+    dry_run: bool = False
+    nodes: Sequence[Node] = ()  # all of the inventory's
+    others: Fleet = field(default_factory=lambda: Fleet([]))  # those that are no members, and can be reached
+    synced: Mapping[str, object] | None = field(default_factory=dict)  # contents by path; None where not known
+    fresh: bool = False
+    origin: Origin | None = None
+    lineage: Lineage | None = None
+
+
+@dataclass(frozen=True)
+class _Elsewhere:
+    """A checkpoint in another folder, which the job reads where it is."""
+
+    pool: FleetPool
+    plan: resumption.Plan
+
+
 class Resume:
-    fleet: Fleet
-    job: Job
-    layout: str
-    output: Folders
-    seen: Mapping[str, Disk]
-    plan: Plan
-    dry_run: bool
-    reporter: Reporter
-    training: Training
-    finished: bool = False  # the checkpoint that was found leaves nothing to train
-    seal: Seal | None = None  # of the checkpoint that was found, if it is in `output`
-    _changes: list[Callable[[], None]] = field(default_factory=list)
+    def __init__(self, fleet: Fleet, job: Job, plan: Plan, launching: Launching, reporter: Reporter) -> None:
+        self._fleet = fleet
+        self._job = job
+        self._plan = plan
+        self._launching = launching
+        self._reporter = reporter
+        self._members = list(fleet.sessions)
+        self._is_new_run = launching.attempt == 1
+        self._elsewhere: _Elsewhere | None = None
 
-    def find(self, attempt: int, policy: str, named: Folders) -> Folders:
-        """Each node's checkpoint folder; none for a start from step 0. `named` is the one that the user chose.
+    def decide(
+        self,
+        folders: Folders,
+        as_written: str,
+        like: Series,
+        parameters: Training | None = None,
+        policy: str = "auto",
+        named: Folders | None = None,
+    ) -> None:
+        """`policy` and `named` are a template's `resume` and `resume_from_checkpoint`."""
+        launching = self._launching
+        self._pool = self._locate(folders, like)
+        self._pool.series |= checkpoints.locate_on_others(launching.others, self._job, as_written, self._pool.first)
+        code = {} if launching.synced is None else training.of_code(launching.synced, as_written, like)
+        self._training = training.of_job(self._job, launching.nodes or self._fleet.nodes, parameters) | code
 
-        It only looks, so that a refusal changes nothing. `carry_out` then copies and moves what it has decided to.
-        """
-        work = {name for disk in self.seen.values() for name in disk.outputs}
-        self._own = self._look(self.output)
-        if attempt == 1 and work and policy == "refuse":
-            raise NotReady(f"{self._where} already holds work, and params.resume is `refuse`", _ELSEWHERE)
-        differences = self._differences(self.seen) if work else []
-        if attempt == 1 and work and (policy == "fresh" or (named and differences)):
-            self._changes.append(partial(self._set_aside, named))
-        elif differences:
-            lines = "".join(f"\n  {line}" for line in differences[:10])
-            fix = f"{_ELSEWHERE}\nTo go on from that work all the same, name it in `params.resume_from_checkpoint`."
-            raise NotReady(f"{self._where} holds work that was trained with other parameters:{lines}", fix)
-        elif attempt > 1 or not (named or policy != "auto" or self._differences(self.seen, of_copies=True)):
-            return self._newest(self._own, work, attempt) or self._named(named)
-        return self._named(named)
+        origin = launching.origin if self._is_new_run else None
+        if named and all(posixpath.dirname(named[node]) == folders[node] for node in named):
+            name = posixpath.basename(named[self._members[0]])
+            if names.fits(like.pattern, name) and not origin and self._is_new_run:
+                origin, named = Origin("", name, self._pool), None
+        if origin and self._is_own_folder(origin.pool):
+            self._pool.fleet = Fleet({**origin.pool.fleet.sessions, **self._pool.fleet.sessions}.values())
+            self._pool.series |= {
+                node: each for node, each in origin.pool.series.items() if node not in self._pool.series
+            }
 
-    def find_among(self, outputs: Sequence[Folders], repeats: bool) -> Folders:
-        """The newest whole checkpoint of the first of these other output folders that has the same training.
-
-        With `repeats`, work that is finished is done again.
-        """
-
-        def look(session: Session) -> list[Disk]:
-            return disks.look_at_outputs(session, self.job, [output[session.name] for output in outputs])
-
-        found = self.fleet.each(look).require("cannot show the earlier runs' files")
-        for index, output in enumerate(outputs):
-            seen = {name: found[name][index] for name in found}
-            work = {name for disk in seen.values() for name in disk.outputs}
-            if work and any(disk.training for disk in seen.values()) and not self._differences(seen):
-                earlier = replace(self, output=output, seen=seen, _changes=[])
-                with suppress(NotReady):
-                    folders = earlier._newest(self._look(output), work, attempt=1)
-                    if repeats and earlier.finished:
-                        return {}
-                    self._changes += earlier._changes
-                    return folders
-        return {}
-
-    def carry_out(self, attempt: int) -> dict[str, Copying]:
-        for change in reversed(self._changes):  # the copy first: if it fails, the old work is still in its place
-            change()
-        self._record_training()
-        return {} if self.dry_run else self._own.begin(self.seal, is_new_run=attempt == 1)
-
-    def get_spares_ready(self, members: Fleet, named: str) -> None:
-        """Prepare `fleet`, which here are spares. `named` is a checkpoint from elsewhere that the run begins from."""
-        if self._differences(self.seen):
-            names = [name for name, disk in self.seen.items() if disk.outputs]
-            problems = [NodeError(name, f"{self.output[name]} holds other work", "Move it away.") for name in names]
-            raise NotReady("a spare's output folder is in use", problems=problems)
-        if named:
-            everyone = replace(self, fleet=Fleet([*members, *self.fleet]), _changes=[])
-            everyone._named(dict.fromkeys(everyone.fleet.sessions, named))
-            for change in everyone._changes:
-                change()
-        self._record_training()
-
-    def _record_training(self) -> None:
-        lacking = [name for name, disk in self.seen.items() if disk.training != self.training and not self.dry_run]
-        recorded = self.fleet.only(lacking).each(
-            lambda session: disks.record_training(session, self.job, self.output[session.name], self.training)
+        survey = self._survey(self._pool, newest=0 if origin else NEWEST)
+        self._start = Start(
+            run=launching.run,
+            attempt=launching.attempt,
+            epoch=max(int(time.time() * 1000), survey.last_epoch + 2),
+            nodes=len(self._members),
+            world_size=self._plan.world_size,
+            training=self._training,
         )
-        for name, error in list(recorded.errors.items())[:1]:
-            self.reporter.warn(f"{name}: the parameters cannot be recorded in {self._where}: {error.message}")
-
-    def _differences(self, seen: Mapping[str, Disk], of_copies: bool = False) -> list[str]:
-        recorded = (disk.training for disk in seen.values() if (disk.outputs or of_copies) and disk.training)
-        return max((sameness.differences(before, self.training) for before in recorded), key=len, default=[])
+        self._own = self._plan_for(survey, origin, policy, is_named=bool(named))
+        if not self._own.name and named:
+            self._elsewhere = self._named(named)
+        elif not self._own.name and not self._own.gives_up_newer and policy == "auto":
+            self._elsewhere = self._among_earlier_runs(folders, like)
 
     @property
-    def _where(self) -> str:
-        return next(iter(self.output.values()))
+    def is_in_own_folder(self) -> bool:
+        return bool(self._own.name)
 
-    def _look(self, folders: Folders, pattern: str = "checkpoint-*") -> Checkpoints:
-        like = Series("", "", pattern, LAYOUTS[self.layout].marker, self.layout, self.plan.world_size)
-        return Checkpoints.at(self.fleet, self.job, self.plan, self.reporter, folders, like)
+    def variables(self, node: str) -> dict[str, str]:
+        pool, plan = (self._elsewhere.pool, self._elsewhere.plan) if self._elsewhere else (self._pool, self._own)
+        return names.variables(pool.series[node].seen_as, pool.series[node].pattern, plan.name)
 
-    def _named(self, folders: Folders) -> Folders:
-        if folders:
-            first = next(iter(folders.values()))
-            parents = {node: posixpath.dirname(folder) for node, folder in folders.items()}
-            found = self._look(parents, glob.escape(posixpath.basename(first)))
-            chosen = found.choose(is_new_run=True)
-            if not chosen.seal:
-                flaw = next(iter(chosen.passed.values()), "no node has it")
-                raise NotReady(f"cannot resume from {first}: {flaw}", "Check `params.resume_from_checkpoint`.")
-            self._changes.append(partial(self._spread, found, chosen.seal))
-        return folders
+    def carry_out(self) -> dict[str, Copying]:
+        """Say what has been decided, do it, and return what each member's copier needs."""
+        plan, dry_run = self._own, self._launching.dry_run
+        for line in resumption.passed_in_words(plan):
+            self._reporter.warn(line)
+        if self._elsewhere:
+            self._gather(self._elsewhere)
+        else:
+            self._tell_of_copy(plan)
+        resumptions = {} if dry_run else self._hand_out(plan)
 
-    def _newest(self, found: Checkpoints, work: set[str], attempt: int) -> Folders:
-        chosen = found.choose(is_new_run=attempt == 1)
-        if seal := chosen.seal:
-            found.warn_of(chosen)
-            planned = max(holding.planned_steps.get(seal.name, 0) for holding in found.holdings.values())
-            before = next(filter(None, (disk.training for disk in self.seen.values())), None)
-            self.finished = sameness.is_finished(step_of(seal.name) or 0, planned, before, self.training)
-            self._changes.append(partial(self._spread, found, seal, attempt == 1 and self.finished))
-            self.seal = seal
-            return found.places(seal)
-        is_first = len(work) == 1 and work == set(chosen.passed) and not chosen.lost
-        if attempt > 1 and is_first and _first_save_was_cut(found, min(work)):
-            self.reporter.warn(f"the job ended while it wrote its first checkpoint, {min(work)}, so it starts over")
-            self._changes.append(partial(self._set_aside, {}))
-            return {}
-        if work or chosen.passed:
-            raise self._nothing_whole(chosen.passed)
-        return {}
+        for line in resumption.aside_in_words(plan):
+            self._reporter.note(line.replace("Moving aside", "Would move aside") if dry_run else line)
+        chosen = self._elsewhere.plan if self._elsewhere else plan
+        if chosen.choice.manifest:
+            shown = self.variables(self._members[0])["ORCH_CHECKPOINT"]
+            whose = f", which is run {chosen.origin[1].run}'s" if chosen.origin and chosen.origin[1].run else ""
+            self._reporter.note(f"{'Would resume' if dry_run else 'Resuming'} from {shown}{whose}")
+            self._warn_of(chosen.origin[1] if chosen.origin else chosen.choice.manifest, chosen.survey.series)
 
-    def _nothing_whole(self, flaws: Mapping[str, str]) -> NotReady:
-        if not flaws:
-            return NotReady(f"{self._where} holds a trained model, but no checkpoint to continue from", _ELSEWHERE)
-        lines = "".join(f"\n  {name}: {flaw}" for name, flaw in list(flaws.items())[:5])
-        fix = _ELSEWHERE
-        if len({disk.outputs for disk in self.seen.values()}) > 1:
-            fix = f"The nodes' disks differ. If a node has left the job, copy its files from there. {_SHARE}\n{fix}"
-        return NotReady(f"{self._where} holds work, but no whole checkpoint to resume from:{lines}", fix)
+        start = replace(self._start, base=plan.choice.manifest.id if plan.choice.manifest else "")
+        keys = credentials.new()
+        return {node: Copying(self._pool.series[node], keys, start, first) for node, first in resumptions.items()}
 
-    def _spread(self, found: Checkpoints, seal: Seal, finished: bool = False) -> None:
-        found.spread(seal, self.dry_run)
-        if finished:
-            fix = "Raise the limit of steps or epochs to go on, or set `params.resume=fresh` to train again."
-            self.reporter.warn("that checkpoint is the last of a finished training, so nothing is left to train", fix)
-        elif lacks_optimizer(inside(path) for files in seal.parts.values() for path in files):
-            self.reporter.warn("that checkpoint has no optimizer state, so the optimizer and learning rate start over")
+    def gather_named(self, folder: str, like: Series) -> None:
+        """Bring a checkpoint in another folder to all of the fleet, which here has the spares too."""
+        self._pool = self._locate(dict.fromkeys(self._members, folder), like)
+        self._start = Start(run=self._launching.run, epoch=int(time.time() * 1000), world_size=self._plan.world_size)
+        self._gather(self._named(dict.fromkeys(self._members, folder)))
 
-    def _set_aside(self, keep: Folders) -> None:
-        into = time.strftime("earlier-%Y%m%d-%H%M%S")
+    # Deciding.
 
-        def move(session: Session) -> None:
-            output, found = self.output[session.name], self.seen[session.name].outputs
-            names = [
-                name for name in found if not f"{keep.get(session.name)}/".startswith(posixpath.join(output, name, ""))
-            ]
-            if names:
-                disks.set_aside(session, self.job, output, names, into)
+    def _locate(self, folders: Folders, like: Series) -> FleetPool:
+        series = checkpoints.locate(self._fleet, self._job, folders, like)
+        fleet = Fleet([*self._fleet, *self._launching.others])
+        return FleetPool(fleet, series, self._plan.addresses, self._reporter)
 
-        if not self.dry_run:
-            self.fleet.each(move).require("cannot move the old work aside")
-        self.reporter.note(f"{'Would move' if self.dry_run else 'Moved'} the old work to {self._where}/{into}")
+    def _survey(self, pool: FleetPool, newest: int = NEWEST, members: Sequence[str] | None = None) -> Survey:
+        with self._reporter.phase("Looking for a checkpoint"), _refusing("cannot list the checkpoints"):
+            return take_survey(pool, pool.first, self._members if members is None else members, pool.series, newest)
+
+    def _is_own_folder(self, other: FleetPool) -> bool:
+        own = self._pool.series
+        return any(
+            (series.seen_as, series.pattern) == (own[node].seen_as, own[node].pattern)
+            for node, series in other.series.items()
+            if node in self._members
+        )
+
+    def _plan_for(self, survey: Survey, origin: Origin | None, policy: str, is_named: bool) -> resumption.Plan:
+        choice = choose(survey, Wish(self._start, is_new_run=self._is_new_run))
+        plan = resumption.Plan(survey, choice, self._start, resumption.new_aside())
+        where = survey.series.seen_as
+        has_weights = any(survey.holdings[node].weights for node in self._members)
+        has_work = has_weights or any(survey.holdings[node].names for node in self._members)
+
+        if self._is_new_run and policy == "refuse" and has_work and not self._launching.fresh:
+            raise NotReady(f"{where} already holds work, and params.resume is `refuse`", _FRESH)
+        if origin:
+            return self._from_origin(plan, origin)
+        if self._is_new_run and (self._launching.fresh or policy == "fresh" or is_named):
+            return replace(plan, choice=Choice(complete=choice.complete), gives_up_newer=True)
+        if choice.other:
+            raise _other_training(where, choice.other, choice.differences)
+        if choice.lost:
+            raise _nothing_to_be_had(survey, choice)
+        if has_weights and not choice.manifest and not is_named:
+            raise NotReady(f"{where} holds a trained model, but no checkpoint to continue from", _FRESH)
+        return replace(plan, gives_up_newer=bool(choice.given_up))
+
+    def _from_origin(self, plan: resumption.Plan, origin: Origin) -> resumption.Plan:
+        is_own_folder = self._is_own_folder(origin.pool)
+        survey = plan.survey if is_own_folder else self._survey(origin.pool, newest=0, members=[])
+        choice = choose(survey, Wish(replace(self._start, training={}), of_run=origin.run, name=origin.name))
+        if not choice.manifest:
+            what = " ".join(filter(None, (origin.run and f"run {origin.run}", origin.name)))
+            reason = next(iter(choice.passed.values()), "no node within reach has such a checkpoint")
+            fix = (
+                f"`orch checkpoints {origin.run}` lists them."
+                if origin.run
+                else "Check `params.resume_from_checkpoint`."
+            )
+            raise NotReady(f"cannot resume from {what}: {reason}", fix)
+        if is_own_folder:
+            return replace(plan, choice=choice, gives_up_newer=True)
+
+        original, pattern = choice.manifest, plan.survey.series.pattern
+        name = original.name
+        if not names.fits(pattern, name):
+            name = names.for_step(pattern, names.step(survey.series.pattern, name) or 0)
+        save_id = "save-" + hashlib.sha256(f"{original.id} {self._start.epoch}".encode()).hexdigest()[:12]
+        copy = replace(original, id=save_id, name=name, epoch=self._start.epoch, writers={})
+        copy = replace(copy, run=self._start.run, attempt=0, training=self._training)
+        self._pool.origin = origin.pool
+        choice = Choice(manifest=copy, passed=choice.passed, complete=plan.choice.complete)
+        return replace(plan, choice=choice, gives_up_newer=True, origin=(survey, original))
+
+    def _named(self, named: Folders) -> _Elsewhere:
+        first = named[self._members[0]]
+        like = replace(self._pool.first, pattern=glob.escape(posixpath.basename(first)), keep=0)
+        pool = self._locate({node: posixpath.dirname(folder) for node, folder in named.items()}, like)
+        survey = self._survey(pool, newest=0)
+        choice = choose(survey, Wish(replace(self._start, training={})))
+        if not choice.manifest:
+            reason = next(iter(choice.passed.values()), "no node has it")
+            raise NotReady(f"cannot resume from {first}: {reason}", "Check `params.resume_from_checkpoint`.")
+        return _Elsewhere(pool, resumption.Plan(survey, choice, self._start, resumption.new_aside()))
+
+    def _among_earlier_runs(self, folders: Folders, like: Series) -> _Elsewhere | None:
+        """Return the newest checkpoint of the latest earlier run with the same training."""
+        run, lineage = self._launching.run, self._launching.lineage
+        if not lineage or run not in folders[self._members[0]]:
+            return None
+        for earlier in lineage.earlier:
+            with suppress(NotReady):
+                pool = self._locate({node: own.replace(run, earlier) for node, own in folders.items()}, like)
+                others = self._pool.series.items()
+                pool.series |= {node: _of_run(own, run, earlier) for node, own in others if node not in pool.series}
+                survey = self._survey(pool)
+                choice = choose(survey, Wish(self._start, is_new_run=True))
+                if choice.manifest and choice.manifest.training:
+                    if lineage.repeats and self._is_finished(choice.manifest, like):
+                        return None
+                    return _Elsewhere(pool, resumption.Plan(survey, choice, self._start, resumption.new_aside()))
+        return None
+
+    def _is_finished(self, manifest: Manifest, series: Series) -> bool:
+        step = names.step(series.pattern, manifest.name) or 0
+        return bool(series.layout) and sameness.is_finished(
+            step, manifest.planned_steps, manifest.training, self._training
+        )
+
+    # Carrying out.
+
+    def _hand_out(self, plan: resumption.Plan) -> dict[str, Resumption]:
+        series = self._pool.first
+        if not all(self._pool.series[node].folder for node in self._members):
+            fix = "Put it in a volume that the login can write."
+            self._reporter.warn(f"{series.seen_as} is only inside the container, so no checkpoint is copied", fix)
+        try:
+            owners = resumption.claim(self._pool, self._members, self._start)
+        except NodeFailed as error:
+            if plan.abandoned or (plan.name and self._lacking_nodes(plan)):
+                raise _copy_failed(plan, error) from None
+            self._reporter.warn(f"{error}, so no checkpoint is copied")
+            return dict.fromkeys(self._members, Resumption(name=plan.name))
+        try:
+            with self._reporter.phase("Copying the checkpoint"):
+                return resumption.carry_out(self._pool, plan, owners)
+        except NodeFailed as error:
+            raise _copy_failed(plan, error) from None
+
+    def _gather(self, elsewhere: _Elsewhere) -> None:
+        pool, plan = elsewhere.pool, elsewhere.plan
+        for line in resumption.passed_in_words(plan):
+            self._reporter.warn(line)
+        self._tell_of_copy(plan)
+        if self._launching.dry_run or not self._lacking_nodes(plan):
+            return
+        try:
+            with self._reporter.phase("Copying the checkpoint"):
+                owners = resumption.claim(pool, self._members, plan.start)
+                resumption.deliver(pool, plan, {node: rank for rank, node in enumerate(owners) if owners[node] == node})
+        except NodeFailed as error:
+            raise _copy_failed(plan, error) from None
+        pool.ask(dict.fromkeys(self._members, Release(plan.start.run)))
+
+    def _lacking_nodes(self, plan: resumption.Plan) -> list[str]:
+        return [node for rank, node in enumerate(self._members) if resumption.lacking(plan, node, rank)]
+
+    def _tell_of_copy(self, plan: resumption.Plan) -> None:
+        ranks = {node: rank for rank, node in enumerate(self._members)}
+        fetches = resumption.to_fetch(plan, ranks) if plan.name else {}
+        files = {(file.rank, file.path): file for own in fetches.values() for file in own}.values()
+        if files:
+            holders = fold(sorted({file.holder for file in files}))
+            ends = f"among {holders}" if holders == fold(fetches) else f"from {holders} to {fold(fetches)}"
+            verb = "Would copy" if self._launching.dry_run else "Copying"
+            self._reporter.note(f"{verb} {plan.name} {ends} ({size(sum(file.stamp.size for file in files))})")
+
+    def _warn_of(self, manifest: Manifest, series: Series) -> None:
+        """Say what may surprise the user about going on from this save."""
+        start = self._start
+        nodes = manifest.nodes or (len(manifest.parts) if len(manifest.parts) > 1 else start.nodes)
+        if nodes != start.nodes or manifest.world_size not in (0, start.world_size):
+            then = f" and a world size of {manifest.world_size}" if manifest.world_size else ""
+            self._reporter.warn(
+                f"the number of ranks has changed: {manifest.name} was written with {count(nodes, 'node')}{then}, "
+                f"and the job now has {count(start.nodes, 'node')} and a world size of {start.world_size}",
+                "A checkpoint with a shard for each rank loads only if the framework can reshard it.",
+            )
+        has_no_optimizer = series.layout and layouts.lacks_optimizer(
+            path for files in manifest.parts.values() for path, stamp in files.items() if stamp.size
+        )
+        if self._is_new_run and self._is_finished(manifest, series):
+            fix = "Raise the limit of steps or epochs to go on, or add `--fresh` to train again."
+            self._reporter.warn("that checkpoint is the last of a finished training, so nothing is left to train", fix)
+        elif has_no_optimizer:
+            self._reporter.warn("that checkpoint has no optimizer state, so the optimizer and learning rate start over")
+        rates = sameness.changed_rates(manifest.training, self._training)
+        if rates and not has_no_optimizer:
+            who = "the framework restores" if series.layout else "most trainers restore"
+            self._reporter.warn(
+                f"{rates[0]}, but {who} the old learning rate from the checkpoint, and the new one is then ignored",
+                "To train at the new rate, load only the checkpoint's weights, as the model of a new training.",
+            )
 
 
-def _first_save_was_cut(found: Checkpoints, name: str) -> bool:
-    """Rank 0 began it, and no node finished it. A rank 0 without the folder may be a spare, in a holder's place."""
-    finished = any(f"{name}/{found.first.done}" in disk.own.get(name, {}) for disk in found.holdings.values())
-    mine = found.holdings[0].own.get(name)
-    only_others_files = bool(mine) and all(inside(path).startswith("rng_state_") for path in mine or ())
-    return mine is not None and not (finished or only_others_files)
+def _of_run(series: Series, run: str, other: str) -> Series:
+    return replace(series, folder=series.folder.replace(run, other), seen_as=series.seen_as.replace(run, other))
+
+
+@contextmanager
+def _refusing(message: str) -> Iterator[None]:
+    try:
+        yield
+    except NodeFailed as error:
+        raise NotReady(message, problems=[NodeError(error.node, error.reason)]) from None
+
+
+def _copy_failed(plan: resumption.Plan, error: NodeFailed) -> NotReady:
+    where = posixpath.join(plan.survey.series.seen_as, plan.name)
+    fix = "Mend that, or put the checkpoints on storage that all nodes share."
+    message = f"cannot resume: {where} is not complete on every node, and copying it failed"
+    return NotReady(message if plan.name else f"cannot use {where}", fix, [NodeError(error.node, error.reason)])
+
+
+def _other_training(where: str, manifest: Manifest, differences: list[str]) -> NotReady:
+    lines = "".join(f"\n  {line}" for line in differences[:_MOST_DIFFERENCES])
+    whose = f"run {manifest.run}" if manifest.run else "an earlier run"
+    fix = f"{_FRESH}\nTo go on from that work all the same, add `--from {manifest.run or 'RUN'}`."
+    return NotReady(f"{where} holds {manifest.name} of {whose}, which is another training:{lines}", fix)
+
+
+def _nothing_to_be_had(survey: Survey, choice: Choice) -> NotReady:
+    lines = "".join(f"\n  {name}: {reason}" for name, reason in list(choice.passed.items())[:5])
+    fix = f"If a node has left the job, bring it back, if only as a spare.\n{_FRESH}"
+    return NotReady(f"{survey.series.seen_as} holds work, but no complete checkpoint to resume from:{lines}", fix)

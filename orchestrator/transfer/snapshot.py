@@ -39,6 +39,7 @@ class Taken:
     diff: str = ""  # the digest of git's diff
     left_out: dict[str, str] = field(default_factory=dict)
     told: bool = False  # nodes named it and have not yet shown its contents, so it opens nothing that is stored here
+    settings: tuple[str, ...] = ()  # the inventory and the job's file, which may be among the synced files
 
     def place_of(self, item: Item) -> str | None:
         return self.origins[item.origin].place_of(item.entry.path) if self.origins else None

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from orchestrator.node.supervise.gang import Send
+from orchestrator.node.supervise.supervisor import Do, Happened, Heard, Supervisor
+
 from orchestrator.node.protocol.runs import (
     DOWN,
     RESTART,
@@ -17,8 +20,6 @@ from orchestrator.node.protocol.runs import (
     Where,
 )
 from orchestrator.node.supervise import marks
-from orchestrator.node.supervise.gang import Send
-from orchestrator.node.supervise.supervisor import Do, Happened, Heard, Supervisor
 from orchestrator.run.states import lost_nodes
 
 

@@ -66,9 +66,12 @@ def command(
     _print_exports(plan[export], cluster.job.secrets)
 
 
-def show(cluster: Cluster, access: Access, *, probe: bool, as_json: bool) -> None:
+def show(
+    cluster: Cluster, access: Access, *, probe: bool, as_json: bool, from_run: str | None = None, fresh: bool = False
+) -> None:
 
-    plan = api.plan(cluster, probe=probe, access=access, reporter=console.reporter).without_tokens()
+    plan = api.plan(cluster, probe=probe, from_run=from_run, fresh=fresh, access=access, reporter=console.reporter)
+    plan = plan.without_tokens()
     for doubt in launchers.doubts(cluster.job, len(plan.nodes)):
         console.reporter.warn(doubt.message, doubt.fix)
     if as_json:

@@ -2,14 +2,13 @@ import sys
 from collections.abc import Iterator
 
 from orchestrator.cli import options
+from orchestrator.cli.commands.checkpoints import KEPT
 from orchestrator.cli.views import console, summary
 from orchestrator.hosts import fold
-from orchestrator.run import lookup, states
+from orchestrator.run import checkpoints, lookup, states
 from orchestrator.run.records import Run
 from orchestrator.run.status import Status, progress, status
 from orchestrator.text import duration, printable
-
-_KEPT = {"copied": "safe on two nodes", "shared": "safe on shared storage", "alone": "on the job's only node"}
 
 
 def command(
@@ -31,7 +30,8 @@ def command(
         found = lookup.find(run, inventory, contact)
         contact.find_restarts(found)
         tails = contact.refresh(found, output=True)
-    now, training = status(found), progress(found.latest, tails)
+        now = checkpoints.with_checkpoint_as_it_is(found, status(found), contact)
+    training = progress(found.latest, tails)
     if as_json:
         console.show_json({**now.to_json(), "progress": training and training.to_json()})
         return
@@ -47,7 +47,7 @@ def _details(run: Run, now: Status) -> Iterator[str]:
     if now.straggler:
         yield console.paint(f"straggler: {now.straggler.describe()}", "yellow")
     if checkpoint := now.checkpoint:
-        where = _KEPT.get(checkpoint.kept, "")
+        where = KEPT.get(checkpoint.kept, "")
         yield printable(f"checkpoint {checkpoint.path}, {duration(checkpoint.age)} old, {where}")
     if now.training_share is not None and now.attempt > 1:
         yield f"{now.training_share:.0%} of the time was spent training"

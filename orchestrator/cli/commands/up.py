@@ -30,6 +30,10 @@ def command(
         str | None, typer.Option(metavar="RUN", help="Wait for this run to succeed, then for GPUs.")
     ] = None,
     like: Annotated[str | None, typer.Option(metavar="RUN", help="Take this run's job, nodes and code.")] = None,
+    from_run: Annotated[
+        str | None, typer.Option("--from", metavar="RUN[:NAME]", help="Start from this run's checkpoint.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start from step 0; move checkpoints aside.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the run's status as JSON; the job's output goes to stderr.")
     ] = False,
@@ -47,7 +51,8 @@ def command(
       orch up -i gpu1,gpu2 -- torchrun train.py
       orch up -d --template swift-sft --set params.model=/data/qwen
       orch up -d --queue --set gpus=2 --set nnodes=1
-      orch up --like 3fa9 --set env.LR=3e-4
+      orch up --like 3fa9 --set env.LR=3e-4 --fresh
+      orch up --from 3fa9:checkpoint-500
     """
     source, words = options.one_inventory(inv, inventory), options.trailing_words(context) or None
     changes: dict[str, Any] = {"job_file": job_file, "template": template, "settings": settings, "command": words}
@@ -63,10 +68,11 @@ def command(
         access = options.access(accept_new, ask_pass)
     probe = not no_probe
     how: dict[str, Any] = {"probe": probe, "share": share, "queue": queue, "after": after, "like": like}
+    how.update(from_run=from_run, fresh=fresh)
     if dry_run:
         from orchestrator.cli.commands import plan
 
-        plan.show(cluster, access, probe=probe, as_json=as_json)
+        plan.show(cluster, access, probe=probe, as_json=as_json, from_run=from_run, fresh=fresh)
         return
     attend(
         lambda show, leave: api.up(

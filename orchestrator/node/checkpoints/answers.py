@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+from typing import Any
 
-from ..protocol.checkpoints import Begin, ClaimDisk, Holding, Look, OnNode
+from ..files import trees
+from ..protocol import Refusal
+from ..protocol.checkpoints import AskDisk, OnNode
 from ..rpc.helper import Call
 from ..runtime import containers, engines
 from ..runtime.mounts import Mount, is_below, named_in, volume_flag
@@ -14,6 +17,8 @@ from . import disk, inside
 
 def on_node(call: Call, request: OnNode) -> str | None:
     container, path = request.container, os.path.normpath(request.path)
+    if not container:
+        return os.path.normpath(trees.absolute(request.workdir, path))
     if container.name:
         asked = "container", "inspect", "--format={{json .Mounts}}", container.name
         works, answer = engines.working_engine(container).ask(*asked)
@@ -29,16 +34,8 @@ def on_node(call: Call, request: OnNode) -> str | None:
     return "" if container.name or any(arg.startswith("--volumes-from") for arg in container.args) else None
 
 
-def look(call: Call, request: Look) -> Holding:
-    if request.inside:
-        return inside.look(request.series, request.inside)
-    disk.reclaim(request.series, [""])
-    return disk.look(request.series)
-
-
-def claim(call: Call, request: ClaimDisk) -> bool:
-    return disk.claim(request.series, request.time)
-
-
-def begin(call: Call, request: Begin) -> None:
-    disk.begin(request.series, request.start, request.seal)
+def ask_disk(call: Call, request: AskDisk) -> Any:
+    try:
+        return inside.ask(request.series, disk.decode(request.kind, request.body))
+    except OSError as error:
+        raise Refusal(str(error)) from None

@@ -1,87 +1,71 @@
-"""The process beside a supervisor that keeps each checkpoint on two disks, and fetches one for each restart.
+"""The process beside a supervisor that answers for the node's disk. Rank 0's also runs the procedures for all.
 
-It is a process of its own, at low priority, so that neither its work nor its faults reach the job. Rank 0's also runs
-the `Leader`.
+It is a process of its own, at low priority, so that neither its work nor its faults reach the job. When the run has ended,
+it stays until the last checkpoint is safe.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
-import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
-from queue import Empty, SimpleQueue
-from typing import Any, Iterator, Mapping, TypeVar
+from typing import Any, Iterator
 
 from .. import peers
 from ..convert import dumps, from_json
-from ..files import batches, trees
-from ..files.inflow import Inflow
 from ..protocol import Refusal
-from ..protocol.checkpoints import AskCopier, CopierNews, CopierOrder, Copying, Errand, Resumption, Seal
-from ..protocol.runs import Checkpoint
+from ..protocol.checkpoints import AskCopier, CopierNews, CopierOrder, Copying, Resumption
 from ..threads import in_background
-from . import choice, disk, inside, names
-from .leader import Leader, in_words
+from . import disk, inside, resumption
+from .choice import Wish
+from .links import Links, in_words, while_working
+from .watching import Watching, pause_between_looks
 
-T = TypeVar("T")
-_PATIENCE = 600.0  # for a peer's answer that brings no bytes, as when its disk hangs
+_ORDER_PATIENCE = 600.0  # for its own supervisor to tell of an attempt that another node's has told of
+_PULSE = 0.5
+_LINGER = 3.0  # after the run, a copier that rank 0's has not asked for so long leaves
 
 
 class Copier:
     def __init__(self, node: str, copying: Copying, listener: socket.socket, supervisor: socket.socket) -> None:
         self._node = node
+        self._copying = copying
         self._series = copying.series
-        self._credentials = copying.credentials
-        self._inside = copying.inside
         self._supervisor = supervisor
-        self._start = copying.start  # that of the current attempt
-        self._attempt = CopierOrder()
+        self._links = Links(node, copying)
+
+        self._order = CopierOrder()
+        self._ordered = threading.Condition()
+        self._resumption = copying.first  # this node's, for the attempt of `_order`
+        self._planning = threading.Lock()
+        self._planned: tuple[int, dict[str, Resumption] | Refusal] = (0, {})
+        self._watching: Watching | None = None
+        self._job_epoch = 0  # of the last job that ran here
+        self._is_dismissed = threading.Event()
         self._news = CopierNews()
         self._telling = threading.Lock()
-        self._leader = Leader(self._series, self._ask, keeps_copies=copying.start is not None)
-        self._inflow: tuple[int, Inflow | None] = (0, None)
-        self._changed = threading.Condition()
-        peers.Server(listener, self._credentials, self._answer, yields=True)
+        peers.Server(listener, copying.credentials, self._answer, yields=True)
 
     def run(self) -> None:
         """Follow the supervisor's orders until it has gone."""
-        in_background(self._leader.run, lambda trouble: self._tell(trouble=trouble))
+        in_background(self._show_life)
         while message := self._supervisor.recv(1 << 20):
             order = from_json(CopierOrder, json.loads(message))
-            self._leader.is_running.clear()
-            if order.attempt:
-                with self._changed:
-                    self._attempt = order
-                    self._changed.notify_all()
-            if order.is_running and self._rank == 0 and self._start:
-                self._leader.watch(order.nodes, self._start.disks)
+            if order.finish:
+                self._finish()
+                return
+            with self._ordered:
+                self._order = order
+                self._links.places = order.places
+                self._ordered.notify_all()
             if order.resume:
-                self._tell(trouble="")
-                in_background(self._resume, order.attempt)
-            if order.succeeded and self._series.folder:
-                disk.drop_copies(self._series)
-
-    @property
-    def _nodes(self) -> tuple[str, ...]:
-        return self._attempt.nodes
-
-    @property
-    def _rank(self) -> int:
-        return self._nodes.index(self._node)
-
-    @property
-    def _disks(self) -> tuple[int, ...]:
-        return self._start.disks if self._start else ()
-
-    def _await_attempt(self, attempt: int) -> None:
-        """Wait until this node's supervisor has told of the attempt, which another node's may have done earlier."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._attempt.attempt >= attempt, timeout=_PATIENCE):
-                raise Refusal(f"it has not begun attempt {attempt}")
+                self._stop_watching()
+                in_background(self._resume, order)
+            if order.begin:
+                in_background(self._begin, order)
 
     def _tell(self, **changes: Any) -> None:
         with self._telling, suppress(OSError):
@@ -89,150 +73,98 @@ class Copier:
             if news != self._news:
                 self._supervisor.send(dumps(self._news))
 
-    def _ask(self, rank: int, request: AskCopier, kind: type[T]) -> T:
-        if rank == self._rank:
-            return self._work(request)  # type: ignore[no-any-return]
-        answers = [event for event, _ in peers.ask(self._attempt.places[rank], self._credentials, request) if event]
-        return from_json(kind, answers[0][0])
-
     def _answer(self, message: Any) -> Iterator[tuple[Any, bytes]]:
         request = from_json(AskCopier, message)
-        if request.read:
-            yield from batches.pack(self._blocks(path, start, request.follow) for path, start in request.read)
-            return
-        outcome: SimpleQueue[Any] = SimpleQueue()
+        if request.resume:
+            return while_working(lambda: self._plan(request.resume)[request.node])
+        if request.leave:
+            threading.Timer(0.05, self._is_dismissed.set).start()  # once this answer is on its way
+            return while_working(lambda: None)
+        return self._links.answer(request)
 
-        def work() -> None:
-            try:
-                outcome.put([self._work(request)])
-            except Exception as error:
-                outcome.put(Refusal(in_words(error)))
+    # Before an attempt.
 
-        in_background(work)
-        for waited in itertools.count():
-            with suppress(Empty):
-                result = outcome.get(timeout=1.0)
-                if isinstance(result, Refusal):
-                    raise result
-                yield result, b""
-                return
-            if request.look and waited > _PATIENCE:
-                raise Refusal("its disk does not answer")
-            yield None, b""
-
-    def _work(self, request: AskCopier) -> Any:
-        seal = request.keep or request.settle
-        if seal:
-            self._check(seal)
-            self._await_attempt(1)
-        if request.keep:
-            self._keep(request.keep)
-        elif request.settle:
-            disk.settle(self._series, request.settle.name)
-            saved = max(stamp.mtime for files in request.settle.parts.values() for stamp in files.values())
-            self._tell(checkpoint=Checkpoint(f"{self._series.seen_as}/{request.settle.name}", saved, self._kept))
-        elif request.resume:
-            self._await_attempt(request.resume)
-            return self._leader.resumption(request.resume, self._nodes, request.rank)
-        elif request.claim:
-            return disk.claim(self._series, request.claim)
-        elif self._inside:
-            return inside.look(self._series, self._inside)
-        else:
-            return disk.look(self._series, request.look)
-        return None
-
-    @property
-    def _kept(self) -> str:
-        return "copied" if self._disks[1:] else "shared" if self._nodes[1:] else "alone"
-
-    def _check(self, seal: Seal) -> None:
-        for path in (seal.name, *(path for files in seal.parts.values() for path in files)):
-            if not names.fits(self._series.pattern, seal.name) or trees.split(path)[0] != seal.name:
-                raise Refusal(f"{path} is no part of a checkpoint")
-
-    def _blocks(self, path: str, start: int, attempt: int) -> Iterator[batches.Block]:
-        first, *rest = trees.split(path)
-        if not names.fits(self._series.pattern, rest[0] if first == names.BOOKS and rest else first):
-            raise Refusal(f"{path} is no part of a checkpoint")
-        while attempt > self._inflow[0]:
-            with self._changed:
-                self._changed.wait(1.0)
-            yield batches.PAUSE
-        inflow = self._inflow[1] if attempt else None
-        is_arriving = inflow and path in inflow.files
-        yield from (inflow.blocks(path, start) if inflow and is_arriving else self._read(path, start))
-
-    def _read(self, path: str, start: int) -> Iterator[batches.Block]:
-        if not os.access(place := os.path.join(self._series.folder, path), os.R_OK):
-            disk.reclaim(self._series, [path])
-        return batches.blocks(place, start)
-
-    def _keep(self, seal: Seal) -> None:
-        """This disk's own part, and that of the disk before it."""
-        disk.save(self._series, seal)
-        if not self._disks[1:]:
-            return
-        if seal.parts.get(self._rank):
-            disk.reclaim(self._series, [seal.name])
-        holding, before = disk.look(self._series, 1), self._disks[self._disks.index(self._rank) - 1]
-        own, errands = holding.own.get(seal.name, {}), []
-        for rank in (self._rank, before):
-            copies = holding.copies.get(seal.name, {}).get(rank, {})
-            for path, stamp in seal.parts.get(rank, {}).items():
-                is_unique = sum(path in files for files in seal.parts.values()) == 1
-                if copies.get(path, ())[:2] == stamp[:2]:
-                    continue
-                if own.get(path, ())[:2] == stamp[:2] and (rank == self._rank or (seal.is_final and is_unique)):
-                    disk.hold(self._series, path, rank)
-                elif rank == self._rank:
-                    raise Refusal(f"{path} has changed or gone")
-                else:
-                    errands.append(Errand(path, stamp, rank, path))
-        root = os.path.join(self._series.folder, names.copy_of(seal.name, before)[: -len(seal.name)])
-        with Inflow(root, choice.entries(errands)) as inflow:
-            self._fetch(inflow, errands, {})
-        for errand in errands:
-            with open(os.path.join(root, errand.path), "rb") as file:
-                os.fsync(file.fileno())
-                if os.fstat(file.fileno()).st_size != errand.stamp.size:
-                    raise Refusal(f"{errand.path} changed while it was copied")
-
-    def _resume(self, attempt: int) -> None:
+    def _resume(self, order: CopierOrder) -> None:
+        refusal = ""
         try:
-            resume = self._ask(0, AskCopier(resume=attempt, rank=self._rank), Resumption)
-            if resume.seal:
-                self._check(resume.seal)
-                self._check(replace(resume.seal, parts={0: {each.path: each.stamp for each in resume.errands}}))
-                disk.reclaim(self._series, [resume.seal.name] if resume.errands else [])
-            if resume.errands:
-                with Inflow(self._series.folder, choice.entries(resume.errands)) as inflow:
-                    self._offer(attempt, inflow)
-                    self._fetch(inflow, resume.errands, resume.follows, attempt)
-            self._start = resume.start
-            if self._start and self._rank in self._disks:
-                disk.begin(self._series, replace(self._start, rank=self._rank), resume.seal)
-            path = f"{self._series.seen_as}/{resume.seal.name}" if resume.seal else ""
-            outcome: dict[str, Any] = {"path": path, "notes": tuple(resume.notes), "refusal": ""}
+            if order.members[0] == self._node:
+                own = self._plan(order.attempt)[self._node]
+            else:
+                asked = AskCopier(resume=order.attempt, node=self._node)
+                own = from_json(Resumption, self._links.ask_copier(order.members[0], asked))
         except Exception as error:
-            self._offer(attempt, None)
-            outcome = {"notes": (), "refusal": in_words(error)}
-        if attempt == self._attempt.attempt:
-            self._tell(attempt=attempt, **outcome)
+            own, refusal = Resumption(), in_words(error)
+        if order.attempt == self._order.attempt:
+            self._resumption = own
+            self._tell(attempt=order.attempt, name=own.name, has_older=own.has_older, notes=own.notes, refusal=refusal)
 
-    def _offer(self, attempt: int, inflow: Inflow | None) -> None:
-        with self._changed:
-            self._inflow = attempt, inflow
-            self._changed.notify_all()
+    def _plan(self, attempt: int) -> dict[str, Resumption]:
+        """Bring the checkpoint to all members. It is done once, so that every node gets the same."""
+        with self._ordered:
+            if not self._ordered.wait_for(lambda: self._order.attempt >= attempt, timeout=_ORDER_PATIENCE):
+                raise Refusal(f"it has not begun attempt {attempt}")
+            order = self._order
+        if order.attempt > attempt:
+            raise Refusal(f"attempt {attempt} is over")
+        with self._planning:
+            if self._planned[0] != attempt:
+                first = self._copying.start
+                start = replace(first, attempt=attempt, epoch=first.epoch + attempt - first.attempt)
+                wish = Wish(start, rejected=order.rejected)
+                try:
+                    plans = resumption.restart(self._links, self._series, order.members, self._spares(order), wish)
+                    self._planned = attempt, plans
+                except Refusal as refusal:
+                    self._planned = attempt, refusal
+            outcome = self._planned[1]
+        if isinstance(outcome, Refusal):
+            raise outcome
+        return outcome
 
-    def _fetch(self, inflow: Inflow, errands: list[Errand], follows: Mapping[str, int], attempt: int = 0) -> None:
-        for (rank, follow), group in itertools.groupby(
-            errands, lambda each: (follows[each.path], attempt) if each.path in follows else (each.holder, 0)
-        ):
-            places = {each.path: each.path if follow else each.place for each in group}
-            wants = inflow.wants(places)
-            request = AskCopier(read=[(places[path], start) for path, start in wants], follow=follow)
-            for pieces, blob in peers.ask(self._attempt.places[rank], self._credentials, request):
-                inflow.take(wants, pieces, blob)
-            if inflow.wants(places):
-                raise Refusal(f"{self._nodes[rank]} sent only a part")
+    def _spares(self, order: CopierOrder) -> list[str]:
+        return [node for node in order.places if node not in order.members]
+
+    # During an attempt.
+
+    def _begin(self, order: CopierOrder) -> None:
+        """Get the disk ready for the job. If that fails, the job starts all the same."""
+        begin = self._resumption.begin
+        try:
+            if begin:
+                self._links.epoch = max(self._links.epoch, begin.tenant.epoch)
+                inside.ask(self._series, begin)
+                self._job_epoch = begin.tenant.epoch
+        except Exception as error:
+            self._tell(trouble=f"{self._node}: {in_words(error)}")
+        self._tell(begun=order.attempt)
+        if begin and self._series.folder and order.members[0] == self._node:
+            self._watching = Watching(self._links, self._series, order.members, self._spares(order), begin, self._tell)
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching.stop()
+            self._watching = None
+        self._tell(checkpoint=None, trouble="", warning="")
+
+    def _show_life(self) -> None:
+        while self._series.folder:
+            time.sleep(_PULSE)
+            epoch = self._links.epoch
+            with suppress(OSError, Refusal):
+                disk.show_life(self._series, epoch, is_job_running=epoch == self._job_epoch)
+
+    # After the run.
+
+    def _finish(self) -> None:
+        if self._watching and self._watching.finish():
+            others = [node for node in self._order.places if node != self._node]
+            for thread in [in_background(self._dismiss, node) for node in others]:
+                thread.join(_LINGER)
+            return
+        patience = _LINGER + 2 * pause_between_looks(len(self._order.places))
+        while time.monotonic() - self._links.last_asked < patience and not self._is_dismissed.wait(0.1):
+            pass
+
+    def _dismiss(self, node: str) -> None:
+        with suppress(peers.Broken, Refusal):
+            self._links.ask_copier(node, AskCopier(leave=True))

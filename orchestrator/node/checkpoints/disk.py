@@ -1,156 +1,301 @@
-"""The checkpoints on this node's disk, and orch's books beside them. Nothing of the job's is ever deleted."""
+"""Answers the requests to one node's disk. `protocol/checkpoints.py` says what each asks."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-import shutil
-import stat
+import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from typing import Any, Callable
 
-from ..protocol.checkpoints import Files, Holding, Seal, Series, Stamp, Start
+from ..convert import from_json
+from ..protocol import Refusal
+from ..protocol.checkpoints import (
+    Begin,
+    Claim,
+    End,
+    Files,
+    Holding,
+    Look,
+    MakeRoom,
+    Note,
+    Pin,
+    Place,
+    Release,
+    Series,
+    Settle,
+    Start,
+    Store,
+    Tidy,
+)
 from ..supervise import store
-from . import names
-from .names import BOOKS
+from . import layouts, listing, names, old_books, placing, room, stamps, survey
+from .books import Books, touch
 
-NEWEST = 12  # so many are looked at, besides the sealed ones
-_OURS, CLAIM = ".orch-sync-", "claim-"
-
-
-def look(series: Series, newest: int = NEWEST) -> Holding:
-    books = os.path.join(series.folder, BOOKS)
-    start = store.read(os.path.join(books, "start.json"), Start)
-    holding = Holding(start=start and replace(start, stale={}))
-    stale = start.stale if start and start.done == series.done else {}
-    for name in names.oldest_first(series.pattern, store.names(books)):
-        if seal := store.read(os.path.join(books, name, "seal.json"), Seal):
-            inside = store.names(os.path.join(books, name))
-            holding.seals[name] = seal
-            holding.copies[name] = {int(at): _files(f"{books}/{name}/{at}", name) for at in inside if at.isdigit()}
-            holding.safe.extend([name] * ("safe" in inside))
-    found = names.oldest_first(series.pattern, store.names(series.folder))
-    for name in {*found[-newest - len(stale) :], *holding.seals.keys() & set(found)}:
-        files = _files(series.folder, name).items()
-        fresh = {path: stamp for path, stamp in files if stale.get(name, {}).get(path, ())[:2] != stamp[:2]}
-        if fresh or name not in stale:
-            holding.own[name] = {path: stamp for path, stamp in fresh.items() if stamp.size or not series.layout}
-            _read_indexes(series, name, holding)
-    return holding
+_BUSY_NS = 10 * 10**9  # a tenant that has shown life so lately still runs
+_changing = threading.RLock()  # a copier answers in many threads
 
 
-def _files(folder: str, name: str) -> Files:
-    top, found = os.path.join(folder, name), {}
-    inside = [os.path.join(at, file) for at, _, files in os.walk(top) for file in files if not file.startswith(_OURS)]
-    for place in inside or [top]:
-        with suppress(FileNotFoundError):
-            status = os.stat(place)
-            if stat.S_ISREG(status.st_mode):
-                found[name + place[len(top) :]] = Stamp(status.st_size, int(status.st_mtime), status.st_mode & 0o777)
-    return found
+def answer(series: Series, request: Any) -> Any:
+    if isinstance(request, Look):
+        return look(series, request)
+    with _changing:
+        if hasattr(request, "epoch"):
+            Books(series).require_epoch(request.epoch)
+        return _CHANGES[type(request)](series, request)
 
 
-def _read_indexes(series: Series, name: str, holding: Holding) -> None:
-    """A `done` file in JSON counts only once it is whole."""
-    files, marker = holding.own[name], f"{name}/{series.done}"
-    if marker.endswith(".json") and marker in files:
-        planned = _planned_steps(_readable(series, marker), files[marker])
-        if planned is None:
-            del files[marker]
-        holding.planned_steps[name] = planned or 0
-    for path in [path for path in files if series.layout and re.fullmatch(r"[^/]+/[^/]+/\.metadata", path)]:
-        with suppress(OSError), open(_readable(series, path), "rb") as index:
-            shards = {found.decode() for found in re.findall(rb"__\d+_\d+\.distcp", index.read())}
-            holding.promised.setdefault(name, []).extend(f"{path.split('/')[1]}/{shard}" for shard in shards)
+def decode(kind: str, body: Any) -> Any:
+    """Return the request that was sent as its class's name and JSON."""
+    return from_json(next(each for each in (Look, *_CHANGES) if each.__name__ == kind), body)
 
 
-@lru_cache(maxsize=4 * NEWEST)
-def _planned_steps(place: str, stamp: Stamp) -> int | None:
+def decode_reply(request: Any, reply: Any) -> Any:
+    return from_json(Holding, reply) if isinstance(request, Look) else reply
+
+
+def look(series: Series, request: Look) -> Holding:
+    books = Books(series)
+    start, all_names, notes = books.start(), listing.checkpoint_names(series), books.notes()
+    with_copies = [save_id for save_id in notes if books.copied_ranks(save_id)]
+    recorded_names = names.oldest_first(series.pattern, {*all_names, *(note.name for note in notes.values())})
+    wanted = {*recorded_names[-request.newest :], *(notes[key].name for key in with_copies), request.writing}
+
+    found = {}
+    for name in filter(wanted.__contains__, all_names):
+        files = listing.files_under(series, os.path.join(series.folder, name))
+        is_recorded = any(note.name == name and note.rank is not None for note in notes.values())
+        if start and name in start.leftovers and not is_recorded:
+            files = {path: stamp for path, stamp in files.items() if stamp.mtime_ns > start.leftovers[name]}
+            if not files:
+                continue
+        found[name] = listing.examine(series, name, files)
+
+    manifests = []
+    notes = {save_id: note for save_id, note in notes.items() if note.name in wanted}
+    for save_id, note in list(notes.items()):
+        if request.known.get(save_id, -1) < note.revision:
+            try:
+                manifests.append(books.manifest(save_id))
+            except Refusal:  # it is being dropped
+                del notes[save_id]
+
+    beside = listing.pointers_beside(series, list(found))
+    outcome, ended_ns = books.job_end(start)
+    alive_ns = books.time_of("tenant-alive")
+    writing = found.get(request.writing)
+    return Holding(
+        names=all_names,
+        found=found,
+        pointers={
+            path: replace(each, is_ours=placing.is_our_pointer(books, path, each)) for path, each in beside.items()
+        },
+        weights=sorted(filter(layouts.WEIGHTS.fullmatch, store.names(series.folder))) if series.layout else [],
+        manifests=manifests,
+        notes=notes,
+        copies={save_id: _copies(series, save_id, notes[save_id]) for save_id in with_copies if save_id in notes},
+        tenant=books.tenant(),
+        start=start and replace(start, leftovers={}),
+        ended_ns=ended_ns,
+        outcome=outcome,
+        is_busy=alive_ns is not None and time.time_ns() - alive_ns < _BUSY_NS,
+        is_writing=bool(
+            writing and listing.is_being_written(os.path.join(series.folder, request.writing), writing.files)
+        ),
+        old_training=old_books.training(series.folder) if not (start and start.run) else {},
+    )
+
+
+def _copies(series: Series, save_id: str, note: Note) -> dict[int, Files]:
+    ranks = Books(series).copied_ranks(save_id)
+    tops = {rank: os.path.join(series.folder, names.in_books(save_id, note.name, rank, "")) for rank in ranks}
+    return {rank: listing.files_under(series, top) for rank, top in tops.items()}
+
+
+def show_life(series: Series, epoch: int, is_job_running: bool) -> None:
+    """Note that the tenant is still there, and make way for its job. A copier does this every second or so."""
+    books = Books(series)
+    with _changing:
+        if books.tenant().epoch == epoch:
+            room.give_way(series)
+            touch(books.path("tenant-alive"))
+            if is_job_running:
+                touch(books.path("alive"))
+
+
+def _claim(series: Series, request: Claim) -> str:
+    books = Books(series)
+    listing.reclaim(series, series.folder, deep=False)
     try:
-        with open(place, "rb") as file:
-            state = json.load(file)
-    except (OSError, ValueError):
-        return None
-    steps = state.get("max_steps") if isinstance(state, dict) else 0
-    return steps if isinstance(steps, int) else 0
+        os.makedirs(books.folder, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"cannot create {books.folder}: {error.strerror}") from None
+    first = books.claim(request.epoch, request.node)
+    tenant = books.tenant()
+    if tenant.run == request.run and tenant.epoch < request.epoch:
+        with suppress(OSError):
+            books.set_tenant(replace(tenant, epoch=request.epoch, node=first))
+    return first
 
 
-def _readable(series: Series, path: str) -> str:
-    place = os.path.join(series.folder, path)
-    if not os.access(place, os.R_OK):
-        reclaim(series, [path.partition("/")[0]])
-    return place
+def _store(series: Series, request: Store) -> None:
+    books, manifest = Books(series), request.manifest
+    note = books.add(manifest)
+    if note.revision != manifest.revision or note.checked_revision == manifest.revision:
+        return
+    if note.rank is None and request.rank is not None:
+        note = replace(note, rank=request.rank, wrote=True, checked_revision=manifest.revision)
+    elif note.rank is not None:
+        present = listing.files_under(series, os.path.join(series.folder, manifest.name))
+        expected = stamps.files_for(manifest.parts, note.rank)
+        if all(stamps.same(present[path], expected[path]) for path in present.keys() & expected.keys()):
+            note = replace(note, checked_revision=manifest.revision)
+    if note.rank is not None:
+        placing.set_in_place(books, manifest.id, note)
 
 
-def reclaim(series: Series, checkpoints: list[str]) -> None:
-    if series.container:
-        from ..runtime import ownership
-
-        ownership.reclaim(series.container, [os.path.join(series.folder, name) for name in checkpoints])
-
-
-def claim(series: Series, time: float) -> bool:
-    """Make orch's folder, and return whether this node is the first of those that share the disk to do so."""
-    books = os.path.join(series.folder, BOOKS)
-    os.makedirs(books, exist_ok=True)
-    try:
-        os.mkdir(os.path.join(books, f"{CLAIM}{time}"))
-    except FileExistsError:
-        return False
-    return True
+def _tidy(series: Series, request: Tidy) -> None:
+    for path, pointer in request.pointers.items():
+        placing.set_pointer(series, path, pointer, aside="")
+    if request.remove_before:
+        placing.remove_older(series, request.run, request.remove_before)
 
 
-def begin(series: Series, start: Start, seal: Seal | None) -> None:
-    """What is newer than `seal` is a failed attempt's, and must not count as a part of what the next one writes."""
-
-    def is_later(name: str) -> bool:
-        return not seal or names.order(name) > names.order(seal.name)
-
-    books, found = os.path.join(series.folder, BOOKS), names.oldest_first(series.pattern, store.names(series.folder))
-    stale = {name: _files(series.folder, name) for name in found if is_later(name) and (seal or not series.layout)}
-    for name in store.names(books):
-        if name.startswith(CLAIM) or (names.fits(series.pattern, name) and name != "start.json" and is_later(name)):
-            shutil.rmtree(os.path.join(books, name), ignore_errors=True)
-    if seal:
-        save(series, seal)
-    store.write(os.path.join(books, "start.json"), replace(start, done=series.done, stale=stale))
-
-
-def save(series: Series, seal: Seal) -> None:
-    os.makedirs(folder := os.path.join(series.folder, BOOKS, seal.name), exist_ok=True)
-    store.write(os.path.join(folder, "seal.json"), seal)
-
-
-def hold(series: Series, path: str, rank: int) -> None:
-    """Gives one of the job's files a second name, so that it stays when the job deletes its older checkpoints."""
-    place, copy = (os.path.join(series.folder, each) for each in (path, names.copy_of(path, rank)))
-    os.makedirs(os.path.dirname(copy), exist_ok=True)
-    with suppress(FileNotFoundError):
-        os.unlink(copy)
-    try:
-        os.link(os.path.realpath(place), copy)
-    except OSError:
-        shutil.copy2(place, copy)
+def _pin(series: Series, request: Pin) -> None:
+    books = Books(series)
+    manifest, note = books.manifest(request.id), books.note(request.id)
+    if not note or note.rank != request.rank:
+        return
+    top = os.path.join(series.folder, manifest.name)
+    listing.reclaim(series, top)
+    room.make_room(series, request.id, 0, is_needed=False)
+    present, copies = listing.files_under(series, top), _copies(series, request.id, note).get(request.rank, {})
+    for path, stamp in manifest.parts[request.rank].items():
+        if stamps.is_file(stamp) and stamps.same(present.get(path), stamp) and not stamps.same(copies.get(path), stamp):
+            try:
+                placing.link_into_books(series, manifest, request.rank, path, may_copy=False)
+            except OSError:
+                if not request.may_copy:
+                    raise
+                room.make_room(series, request.id, stamp.size, is_needed=False)
+                placing.link_into_books(series, manifest, request.rank, path, may_copy=True)
 
 
-def settle(series: Series, name: str) -> None:
-    """Every part of this one is on two disks, so the copies of older ones may go."""
-    books = os.path.join(series.folder, BOOKS)
-    with open(os.path.join(books, name, "safe"), "wb"):
-        pass
-    for other in names.oldest_first(series.pattern, store.names(books)):
-        if names.order(other) < names.order(name):
-            shutil.rmtree(os.path.join(books, other), ignore_errors=True)
+def _make_room(series: Series, request: MakeRoom) -> None:
+    Books(series).manifest(request.id)  # without it, nobody would find the copies or remove them
+    room.make_room(series, request.id, request.nbytes, request.is_needed)
 
 
-def drop_copies(series: Series) -> None:
-    """After a success. The seals stay."""
-    for name in store.names(books := os.path.join(series.folder, BOOKS)):
-        for each in store.names(folder := os.path.join(books, name)):
-            with suppress(OSError):
-                if each == "safe":
-                    os.unlink(os.path.join(folder, each))
-                elif each.isdigit():
-                    shutil.rmtree(os.path.join(folder, each))
+def _settle(series: Series, request: Settle) -> None:
+    books = Books(series)
+    notes = books.notes()
+    note = notes.pop(request.id, None)
+    if not note:
+        return
+    books.set_note(request.id, replace(note, was_safe=True))
+    older = {key: each for key, each in notes.items() if not names.is_later(series.pattern, each.name, note.name)}
+    safe = [key for key, each in older.items() if each.was_safe and each.name != note.name]
+    before = max(safe, key=lambda key: names.order(series.pattern, older[key].name), default=None)
+    present = listing.checkpoint_names(series)
+    for save_id, other in older.items():
+        is_in_folder = other.rank is not None and other.name in present
+        is_recent = before is None or names.is_later(series.pattern, other.name, older[before].name)
+        if save_id == before:
+            continue
+        if is_in_folder or (is_recent and other.name != note.name):
+            books.drop_copies(save_id)
+        else:
+            books.forget(save_id)
+
+
+def _place(series: Series, request: Place) -> None:
+    placing.place(series, request)
+
+
+def _begin(series: Series, request: Begin) -> None:
+    books = Books(series)
+    books.require_epoch(request.tenant.epoch)
+    last = books.start()
+    if request.start and _has_begun(books, request.start):
+        return  # a node that shares the disk was quicker
+    for save_id, note in books.notes().items():
+        is_void = survey.is_void(series, request.tenant.cuts, note.name, books.manifest(save_id).epoch)
+        if not request.start:
+            if is_void:
+                books.drop_copies(save_id)
+        elif save_id == request.start.base:
+            continue
+        elif is_void or note.name in request.abandoned or survey.is_beyond(series, note.name, request.name):
+            if save_id in request.rescued and books.copied_ranks(save_id):
+                placing.move_aside(series, f"{names.BOOKS}/{save_id}", request.aside)
+            books.forget(save_id)
+    if request.start:
+        _begin_job(series, request, request.start, last)
+    books.set_tenant(request.tenant)
+
+
+def _begin_job(series: Series, request: Begin, start: Start, last: Start | None) -> None:
+    books = Books(series)
+    for name in request.abandoned:
+        if not _has_begun(books, start):  # or else the job of a node that shares the disk may be saving already
+            placing.move_aside(series, name, request.aside)
+    for path, pointer in request.pointers.items():
+        placing.set_pointer(series, path, pointer, request.aside)
+
+    leftovers = _leftovers(series, last)
+    began_ns = touch(books.path("alive"))
+    run_began_ns = last.run_began_ns if last and last.run == start.run else began_ns
+    books.set_start(replace(start, began_ns=began_ns, run_began_ns=run_began_ns, leftovers=leftovers))
+
+
+def _has_begun(books: Books, start: Start) -> bool:
+    last = books.start()
+    return last is not None and last.epoch == start.epoch
+
+
+def _leftovers(series: Series, last: Start | None) -> dict[str, int]:
+    """Return the saves that earlier jobs began here, and that were never found complete."""
+    if not last:
+        return {}
+    books = Books(series)
+    recorded = {note.name for note in books.notes().values() if note.rank is not None}
+    window = Holding(start=last, ended_ns=books.job_end(last)[1])
+    leftovers = {}
+    for name in set(listing.checkpoint_names(series)) - recorded:
+        last_ns = stamps.newest_ns(listing.files_under(series, os.path.join(series.folder, name)))
+        if survey.was_written_by_job(window, last_ns):
+            leftovers[name] = last_ns
+        elif name in last.leftovers:
+            leftovers[name] = last.leftovers[name]
+    return leftovers
+
+
+def _end(series: Series, request: End) -> None:
+    touch(Books(series).path("succeeded" if request.succeeded else "failed"))
+
+
+def _release(series: Series, request: Release) -> None:
+    """A manifest stays for as long as its checkpoint does, since it says which training that is of."""
+    books = Books(series)
+    tenant, notes, present = books.tenant(), books.notes(), listing.checkpoint_names(series)
+    is_tenant = tenant.run == request.run or not tenant.run  # a later run has taken over the copies that it needs
+    for save_id, note in notes.items() if is_tenant else ():
+        if note.name in present:
+            books.drop_copies(save_id)
+        else:
+            books.forget(save_id)
+
+
+_CHANGES: dict[type, Callable[[Series, Any], Any]] = {
+    Claim: _claim,
+    Store: _store,
+    Tidy: _tidy,
+    Pin: _pin,
+    MakeRoom: _make_room,
+    Settle: _settle,
+    Place: _place,
+    Begin: _begin,
+    End: _end,
+    Release: _release,
+}

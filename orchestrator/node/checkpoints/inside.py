@@ -1,4 +1,4 @@
-"""Looks at checkpoints that only a running container has, by running `disk.look` in there."""
+"""Reaches checkpoints that only a running container has, by running `disk.py` in there."""
 
 from __future__ import annotations
 
@@ -6,30 +6,38 @@ import json
 import os
 from dataclasses import replace
 from shlex import quote
+from typing import Any
 
 from .. import shipping
-from ..convert import dumps, from_json
+from ..convert import dumps
 from ..protocol import Refusal
-from ..protocol.checkpoints import Holding, Series
-from ..protocol.commands import Environment, Outlet
+from ..protocol.checkpoints import Series
+from ..protocol.commands import Outlet
 from ..runtime import shell
+from . import disk
 
 _SECONDS = 120.0
 _TOPICS = ("checkpoints", "commands", "files", "overrides", "pool", "ranks", "runs", "samples", "transfers")
-_MODULES = ("checkpoints.disk", "checkpoints.names", "convert", "frozen", "supervise.store", "protocol")
-_MARK = "orch-holding:"
+_OWN = ("books", "disk", "formats", "layouts", "listing", "looks", "names", "old_books", "placing", "pointers", "room")
+_OTHERS = ("checkpoints.stamps", "checkpoints.survey", "convert", "frozen", "supervise.store", "protocol")
+_MARK = "orch-answer:"
 _MAIN = """
 import json
-from orch_shipped.checkpoints.disk import Series, look
+from orch_shipped.checkpoints import disk
 from orch_shipped.convert import dumps, from_json
-print({mark!r} + dumps(look(from_json(Series, json.loads({series!a})))).decode())
+series, kind, body = json.loads({request!a})
+print({mark!r} + dumps(disk.answer(from_json(disk.Series, series), disk.decode(kind, body))).decode())
 """
 
 
-def look(series: Series, environment: Environment) -> Holding:
-    as_seen = replace(series, folder=series.seen_as, container=None)
-    main = _MAIN.format(mark=_MARK, series=dumps(as_seen).decode())
-    modules = [*_MODULES, *(f"protocol.{topic}" for topic in _TOPICS)]
+def ask(series: Series, request: Any) -> Any:
+    """Put a request to the node's disk, by way of the container where that must be."""
+    environment = series.inside
+    if not environment:
+        return disk.answer(series, request)
+    as_seen = replace(series, folder=series.seen_as, container=None, inside=None)
+    main = _MAIN.format(mark=_MARK, request=dumps([as_seen, type(request).__name__, request]).decode())
+    modules = [*_OTHERS, *(f"checkpoints.{name}" for name in _OWN), *(f"protocol.{topic}" for topic in _TOPICS)]
     program = shipping.program(os.path.dirname(shipping.__file__), modules, main)
 
     said = {outlet: bytearray() for outlet in Outlet}
@@ -47,5 +55,5 @@ def look(series: Series, environment: Environment) -> Holding:
     _, mark, answer = said[Outlet.STDOUT].decode(errors="replace").rpartition(_MARK)
     if not mark:
         last_words = said[Outlet.STDERR].decode(errors="replace").strip().rpartition("\n")[2]
-        raise Refusal(f"{series.seen_as} cannot be listed in the container: {last_words or 'no answer'}")
-    return from_json(Holding, json.loads(answer))
+        raise Refusal(f"{series.seen_as} cannot be used in the container: {last_words or 'no answer'}")
+    return disk.decode_reply(request, json.loads(answer))

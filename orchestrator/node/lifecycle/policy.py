@@ -52,7 +52,8 @@ def decide(
         return GiveUp("its time_limit is used up")
 
     failures = (*record.failures, summarise(record, rules, cause, outcomes))[-_TRIES_WITHOUT_PROGRESS:]
-    if _repeats_everywhere(failures):
+    rejected = _rejected_checkpoint(record, outcomes, failures)
+    if _repeats_everywhere(failures) and not rejected:
         return GiveUp("every node has failed twice with the same error")
 
     unfit = _unfit_members(record, outcomes, pool)
@@ -63,7 +64,7 @@ def decide(
         if name not in stand_ins:
             return Wait(f"{name} {reason}, and no spare is fit to take its place")
 
-    if not replacements and (reason := _why_hopeless(failures)):
+    if not replacements and not rejected and (reason := _why_hopeless(failures)):
         return GiveUp(reason)
 
     members = tuple(stand_ins.get(name, name) for name in record.members)
@@ -85,6 +86,7 @@ def decide(
         replaced=tuple(name for name in (*record.replaced, *stand_ins) if name not in members),
         replacements=replacements,
         dropped_rails=tuple(dropped_rails),
+        rejected_checkpoint=rejected,
     )
     return Restart(next_record)
 
@@ -118,7 +120,27 @@ def summarise(record: Record, rules: Rules, cause: Cause, outcomes: Mapping[str,
         common_error=common_error,
         made_progress=made_progress,
         saved_nothing=bool(saves) and not made_progress,
+        unloadable="" if made_progress else _failed_to_load(rules, cause, outcomes),
     )
+
+
+def _failed_to_load(rules: Rules, cause: Cause, outcomes: Mapping[str, Outcome]) -> str:
+    """Return the checkpoint of an attempt that soon failed by an error of the job's own."""
+    first = outcomes.get(find_culprit(cause, outcomes) or cause.node or "")
+    if cause.kind is not Reason.FAILED or first is None or first.may_be_secondary:
+        return ""
+    if not first.exit_code or first.exit_code >= _KILLED_BY_SIGNAL or first.seconds >= rules.timings.long_attempt:
+        return ""
+    return "" if any(each.has_gpu_fault or each.lost_link for each in outcomes.values()) else first.loaded
+
+
+def _rejected_checkpoint(record: Record, outcomes: Mapping[str, Outcome], failures: tuple[Failure, ...]) -> str:
+    """Return a checkpoint that two attempts in a row could not load. A run goes back only once in a row."""
+    if not any(each.started for each in outcomes.values()):
+        return record.rejected_checkpoint
+    unloadable = [each.unloadable for each in failures]
+    is_twice = len(unloadable) > 1 and unloadable[-1] == unloadable[-2]
+    return unloadable[-1] if is_twice and unloadable[0] in ("", unloadable[-1]) else ""
 
 
 def find_culprit(cause: Cause, outcomes: Mapping[str, Outcome]) -> str | None:

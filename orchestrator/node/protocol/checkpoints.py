@@ -1,7 +1,7 @@
-"""A job's checkpoints. `Start` and `Seal` are also stored, beside them."""
+"""A job's checkpoints. `Manifest`, `Note`, `Start` and `Tenant` are also stored, in the books beside them."""
 
 from dataclasses import field
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from ..frozen import frozen
 from . import Question
@@ -9,82 +9,318 @@ from .commands import Container, Environment
 from .runs import Checkpoint
 from .transfers import Credentials, Wants
 
+Training = Dict[str, str]  # what makes a training the same: parameters, variables, command and code, by name
+
 
 class Stamp(NamedTuple):
+    """A file, a link or an empty folder."""
+
     size: int
-    mtime: int  # whole seconds, which every file system keeps
-    mode: int
+    mtime_ns: int
+    mode: int  # with the bits that give its kind
+    link: str = ""
 
 
-Files = Dict[str, Stamp]  # by path, from the folder that holds the checkpoints
+Files = Dict[str, Stamp]  # by path in the checkpoint; the path of a checkpoint that is one file is empty
 
 
 @frozen
 class Series:
-    """Where one node has a job's checkpoints, and how a whole one is known."""
+    """Where one node has a job's checkpoints, and how a complete one is known."""
 
-    folder: str  # on the node itself
+    folder: str  # on the node itself; empty where only the container has it
     seen_as: str  # by the job, which may be in a container
-    pattern: str
+    pattern: str  # of a checkpoint's name, which is its path from the folder
     done: str = ""
     layout: str = ""  # that of a template's framework
-    world_size: int = 0
+    keep: int = 0
+    workdir: str = ""  # on the node itself, where that is known
     container: Optional[Container] = None
+    inside: Optional[Environment] = None  # the way to a folder that only the container has
+
+
+# What is stored.
+
+
+@frozen
+class Pointer:
+    """A file or link beside the checkpoints that names the newest."""
+
+    text: str
+    is_link: bool = False
+    mtime_ns: int = field(default=0, compare=False)
+    is_ours: bool = field(default=False, compare=False)  # orch wrote it, so it proves nothing
+
+
+@frozen
+class Manifest:
+    """One save: who wrote it, and which files."""
+
+    id: str
+    name: str
+    parts: Dict[int, Files]  # by the rank of the node that wrote them; the lowest, where nodes share a disk
+    revision: int = 0  # it rises when the save grows, or the user changes a file
+    run: str = ""  # this and the next four are empty for a save that orch did not see
+    attempt: int = 0
+    nodes: int = 0
+    world_size: int = 0
+    training: Training = field(default_factory=dict)
+    epoch: int = 0  # see `Start`
+    writers: Dict[int, str] = field(default_factory=dict)  # the nodes' names, by rank
+    markers: int = 0  # how many disks said that it is finished
+    pointers: Dict[str, Pointer] = field(default_factory=dict)  # by file name
+    planned_steps: int = 0
+    flaw: str = ""  # why it has turned out not to be complete after all
+
+
+@frozen
+class Note:
+    """What one disk knows of its own files of a save."""
+
+    name: str
+    revision: int  # of the stored manifest
+    rank: Optional[int] = None  # the files in the job's folder are those that this rank gets
+    checked_revision: int = -1  # the last that those files were seen to match
+    wrote: bool = False  # the job wrote them here
+    was_safe: bool = False
+
+
+class Cut(NamedTuple):
+    """The saves that are older than `epoch` and lie beyond the name `after` were given up on purpose."""
+
+    epoch: int
+    after: str
+    reason: str = ""  # to be told whenever a job resumes from `after`
 
 
 @frozen
 class Start:
-    """What a disk knows of the last attempt that used it."""
+    """The last attempt whose job wrote to a disk."""
 
-    time: float  # names the attempt
-    rank: int  # the one that answers for this disk; others may share it
-    disks: Tuple[int, ...]  # all such ranks
-    done: str = ""
-    stale: Dict[str, Files] = field(default_factory=dict)  # what it found, and passed over
+    run: str = ""  # empty for an attempt of an earlier release
+    attempt: int = 0
+    epoch: int = 0  # orders all attempts of all runs in the folder
+    nodes: int = 0
+    world_size: int = 0
+    training: Training = field(default_factory=dict)
+    disks: Tuple[int, ...] = ()  # for each disk, the lowest rank on it
+    rank: int = 0  # the one of those that is this disk's
+    base: str = ""  # the id of the save that it resumed from
+    began_ns: int = 0  # this and the next are on the disk's clock
+    run_began_ns: int = 0
+    leftovers: Dict[str, int] = field(default_factory=dict)  # unfinished saves, each with the time of its last file
 
 
 @frozen
-class Seal:
-    """What belongs to a checkpoint that was once seen whole."""
+class Tenant:
+    """The last attempt that used a disk, if only for copies. The disk refuses the copiers of earlier ones."""
 
-    name: str
-    parts: Dict[int, Files]  # by the rank whose disk they were written to
-    writers: int  # how many disks have a part, and how many have the `done` file; 0 for another run's
-    markers: int
-    is_final: bool = False  # it has been resumed from, so every disk has every part
+    run: str = ""
+    epoch: int = 0
+    node: str = ""  # which answers for the disk; others may share it
+    cuts: Tuple[Cut, ...] = ()
+
+
+# What a disk has.
+
+
+@frozen
+class Found:
+    """What lies under one checkpoint's name in the job's folder."""
+
+    files: Files
+    torn: Tuple[str, ...] = ()  # files whose format shows that they are cut short
+    whole: Tuple[str, ...] = ()  # files whose format shows that they are not
+    promised: Tuple[str, ...] = ()  # the shards that its index files name
+    planned_steps: int = 0
+    was_renamed: bool = False  # it got its name after its last file was written
 
 
 @frozen
 class Holding:
-    """What one disk has, by the checkpoint's name."""
-
-    own: Dict[str, Files] = field(default_factory=dict)
-    start: Optional[Start] = None  # without `stale`
-    seals: Dict[str, Seal] = field(default_factory=dict)
+    names: List[str] = field(default_factory=list)  # all checkpoints in the job's folder, the oldest first
+    found: Dict[str, Found] = field(default_factory=dict)  # the newest of those, and those that have copies
+    pointers: Dict[str, Pointer] = field(default_factory=dict)  # by path from the folder
+    weights: List[str] = field(default_factory=list)  # a template's final model, beside the checkpoints
+    manifests: List[Manifest] = field(default_factory=list)  # without those that the asker knows
+    notes: Dict[str, Note] = field(default_factory=dict)  # by id, as are the copies
     copies: Dict[str, Dict[int, Files]] = field(default_factory=dict)
-    safe: List[str] = field(default_factory=list)  # those that were wholly copied
-    promised: Dict[str, List[str]] = field(default_factory=dict)  # the shards that index files name
-    planned_steps: Dict[str, int] = field(default_factory=dict)
+    tenant: Tenant = Tenant()
+    start: Optional[Start] = None
+    ended_ns: Optional[int] = None  # the job of `start` wrote nothing later; None where that is not known
+    outcome: str = ""  # of that job: succeeded or failed
+    is_busy: bool = False  # the tenant still runs
+    is_writing: bool = False  # some process has a file of the checkpoint `Look.writing` open for writing
+    old_training: Training = field(default_factory=dict)  # as an earlier release recorded it
+
+
+# What a disk is asked. `checkpoints/disk.py` has the answers.
 
 
 @frozen
-class Errand:
-    """One file that a node lacks, and where another has it."""
+class Look:
+    """Changes nothing."""
 
+    newest: int  # how many checkpoints; 0 for all
+    known: Dict[str, int] = field(default_factory=dict)  # revisions, by id
+    writing: str = ""
+
+
+@frozen
+class Claim:
+    """Asks which node answers for the disk: the first to claim it in this epoch."""
+
+    epoch: int
+    run: str
+    node: str
+
+
+@frozen
+class Store:
+    epoch: int
+    manifest: Manifest
+    rank: Optional[int] = None  # the job wrote that rank's part here
+
+
+@frozen
+class Tidy:
+    """Points the disk's pointers at a new save, and removes what `keep` asks for."""
+
+    epoch: int
+    run: str
+    pointers: Dict[str, Pointer]
+    remove_before: str = ""
+
+
+@frozen
+class Pin:
+    """Gives one rank's files a second name in the books, so that they stay when the job deletes them."""
+
+    epoch: int
+    id: str
+    rank: int
+    may_copy: bool  # where the disk has no hard links
+
+
+@frozen
+class MakeRoom:
+    """For files that are about to be fetched. Those that a job needs may fill the disk; a spare copy may not."""
+
+    epoch: int
+    id: str
+    nbytes: int
+    is_needed: bool
+
+
+@frozen
+class Settle:
+    """A save is as safe as it can get, so the copies of all but it and the one before may go."""
+
+    epoch: int
+    id: str
+
+
+@frozen
+class Place:
+    """Puts a save into the job's folder, out of the books, as one rank is to have it."""
+
+    epoch: int
+    id: str
+    rank: int
+    paths: List[str]  # those that are missing or wrong there
+    aside: str  # the folder for what is in the way
+    was_rank: Optional[int] = None  # whose files are there now
+
+
+@frozen
+class Begin:
+    """An attempt starts. Without `start`, the disk only holds copies for it."""
+
+    tenant: Tenant
+    start: Optional[Start] = None
+    name: str = ""  # of the checkpoint that it resumes from
+    abandoned: Tuple[str, ...] = ()  # the names to move aside
+    rescued: Tuple[str, ...] = ()  # ids whose copies are moved aside too, as nothing else is left of them
+    pointers: Dict[str, Optional[Pointer]] = field(default_factory=dict)  # None for one that must not be there
+    aside: str = ""
+
+
+@frozen
+class End:
+    """The job has ended on this node."""
+
+    succeeded: bool
+
+
+@frozen
+class Release:
+    """Removes a run's copies."""
+
+    run: str
+
+
+@frozen
+class FileToFetch:
+    rank: int  # whose file it is
     path: str
     stamp: Stamp
-    holder: int
+    holder: str
     place: str  # from the holder's folder
+    follows: str = ""  # a node that fetches the same file, and passes it on as it arrives
+
+
+@frozen
+class Fetch:
+    """Brings files into the books. A copier or the controller does it, as a disk knows no other."""
+
+    epoch: int
+    id: str
+    name: str
+    files: List[FileToFetch]
+
+
+@frozen
+class AskDisk(Question[Any]):
+    """One of the requests above, by way of the helper."""
+
+    op = "checkpoints.answers.ask_disk"
+    series: Series
+    kind: str
+    body: Any
+
+
+@frozen
+class OnNode(Question[Optional[str]]):
+    """Where a path of the job's is on the node. Empty where the login cannot reach it, and None where it goes with the
+    container."""
+
+    op = "checkpoints.answers.on_node"
+    container: Optional[Container]
+    workdir: Optional[str]
+    path: str
+
+
+# Between a supervisor and its copier, and among copiers.
+
+
+@frozen
+class Resumption:
+    """How one node begins an attempt, once its checkpoint is in place."""
+
+    begin: Optional[Begin] = None  # None where no books can be kept
+    name: str = ""
+    has_older: bool = False  # there is a checkpoint to go back to
+    notes: Tuple[str, ...] = ()
 
 
 @frozen
 class Copying:
     """All that a node's copier needs."""
 
-    series: Series  # without a `folder` where only the container has it
+    series: Series
     credentials: Credentials
-    start: Optional[Start] = None  # of the run's first attempt; None where no copies can be kept
-    inside: Optional[Environment] = None  # where to look at checkpoints that only the container has
+    start: Start  # of the launch's first attempt
+    first: Resumption = Resumption()  # for that attempt
 
 
 @frozen
@@ -92,21 +328,25 @@ class CopierOrder:
     """From a supervisor to its copier."""
 
     attempt: int = 0
-    nodes: Tuple[str, ...] = ()  # the attempt's members, in rank order
-    places: Tuple[Tuple[str, int], ...] = ()  # where their copiers listen
+    members: Tuple[str, ...] = ()  # in rank order
+    places: Dict[str, Tuple[str, int]] = field(default_factory=dict)  # where the pool's copiers listen
     resume: bool = False  # choose and fetch the attempt's checkpoint
-    is_running: bool = False  # the job
-    succeeded: bool = False  # the run
+    rejected: str = ""  # with `resume`: a checkpoint that the job could not load
+    begin: bool = False  # the job is about to start
+    finish: bool = False  # the run has ended: make its last checkpoint safe, and leave
 
 
 @frozen
 class CopierNews:
     """From a copier to its supervisor."""
 
-    checkpoint: Optional[Checkpoint] = None  # the last one that is safe
-    trouble: str = ""
+    checkpoint: Optional[Checkpoint] = None  # the newest that is safe; only from rank 0
+    trouble: str = ""  # why a copy has failed
+    warning: str = ""  # why the job's saves do not count
+    begun: int = 0  # the last attempt for which the disk is ready
     attempt: int = 0  # the last for which it was asked to resume; the other fields are about that
-    path: str = ""
+    name: str = ""
+    has_older: bool = False
     notes: Tuple[str, ...] = ()
     refusal: str = ""
 
@@ -115,59 +355,12 @@ class CopierNews:
 class AskCopier:
     """From one node's copier to another's. It asks for one thing."""
 
-    look: int = 0  # at so many of the newest
-    claim: float = 0.0  # the disk, for the attempt that begins at this time
-    keep: Optional[Seal] = None
-    settle: Optional[Seal] = None
+    kind: str = ""  # of a request to its disk, which `body` has
+    body: Any = None
+    places: Dict[str, Tuple[str, int]] = field(default_factory=dict)  # with a `Fetch`: those of the holders
     resume: int = 0  # the attempt
-    rank: int = 0  # with `resume`: who asks
+    node: str = ""  # with `resume`: who asks
     read: Wants = field(default_factory=list)
-    follow: int = 0  # with `read`: the attempt for which the peer may itself still be fetching the files
-
-
-@frozen
-class Resumption:
-    """What one node is to fetch for the next attempt."""
-
-    seal: Optional[Seal]
-    errands: List[Errand]
-    follows: Dict[str, int]  # by path, a rank that fetches the same file, and passes it on
-    start: Optional[Start]  # None where no copies can be kept
-    notes: List[str]
-
-
-@frozen
-class Look(Question[Holding]):
-    op = "checkpoints.answers.look"
-    series: Series
-    inside: Optional[Environment] = None  # as in `Copying`
-
-
-@frozen
-class ClaimDisk(Question[bool]):
-    """Makes the folder. The reply is whether this node is the first of those that share it."""
-
-    op = "checkpoints.answers.claim"
-    series: Series
-    time: float
-
-
-@frozen
-class Begin(Question[None]):
-    """An attempt is about to start from `seal`, or from nothing."""
-
-    op = "checkpoints.answers.begin"
-    series: Series
-    start: Start
-    seal: Optional[Seal]
-
-
-@frozen
-class OnNode(Question[Optional[str]]):
-    """Where a path in the container is on the node; empty where the login cannot reach it, and None where it goes with
-    the container."""
-
-    op = "checkpoints.answers.on_node"
-    container: Container
-    workdir: Optional[str]
-    path: str
+    expected: Files = field(default_factory=dict)  # with `read`: the stamp that each file must have
+    follow: int = 0  # with `read`: the epoch for which the peer may itself still be fetching the files
+    leave: bool = False  # the run's last checkpoint needs it no more

@@ -20,6 +20,7 @@ class Failure:
     common_error: str = ""  # the same, where every node failed in one way
     made_progress: bool = False
     saved_nothing: bool = False  # the job has checkpoints, it started, and it began no new one
+    unloadable: str = ""  # the checkpoint that it seems to have failed to load
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Record:
     replaced: Tuple[str, ...] = ()  # former members; as spares, they are the last resort
     replacements: Tuple[Replacement, ...] = ()  # those made for this attempt
     dropped_rails: Tuple[int, ...] = ()  # RDMA rails that this attempt goes without
+    rejected_checkpoint: str = ""  # the job cannot load it, so this attempt takes the one before
 
 
 class Ballot(NamedTuple):
@@ -111,6 +113,7 @@ class Outcome:
     lost_link: bool = False  # a link of the job's network went down
     is_stuck: bool = False  # processes of the job survive KILL
     saved_checkpoint: Optional[bool] = None  # whether it began a newer one; None for a job without checkpoints
+    loaded: str = ""  # the checkpoint that it resumed from, where there is an older one to go back to
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ Command = Union[str, Tuple[str, ...]]  # shell text, or an argument vector
 
 # The slots in a template's later commands. They need no quoting in a shell, and nor does what takes their place.
 ATTEMPT_SLOT = "@orch.attempt@"
-STEP_SLOT = "@orch.step@"
+CHECKPOINT_SLOT = "@orch.checkpoint@"
 NAME_SLOT = "@orch.name.{rank}@"
 ADDRESS_SLOT = "@orch.address.{rank}@"
 ANY_RANK = -1

@@ -124,6 +124,7 @@ class Report:
     boot: str = ""  # the kernel's boot id
     checkpoint: Optional[Checkpoint] = None  # the last one that is safe
     copier_trouble: str = ""
+    copier_warning: str = ""  # why the job's saves do not count
     notes: Tuple[str, ...] = ()  # on the checkpoint that the attempt resumes from
     # From the helper, where no supervisor answers:
     rebooted: bool = False

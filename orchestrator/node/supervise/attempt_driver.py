@@ -13,7 +13,7 @@ from ..convert import dumps
 from ..lifecycle.attempt import Attempt, Do, Examined, Exited, Happened, Reviewed
 from ..lifecycle.supervisor import Event, Signal
 from ..protocol import Refusal
-from ..protocol.checkpoints import CopierOrder
+from ..protocol.checkpoints import CopierOrder, Resumption
 from ..protocol.commands import StackDump
 from ..protocol.pool import Beat, Outcome, Status
 from ..protocol.recipes import Recipe
@@ -72,7 +72,8 @@ class AttemptDriver:
         self._has_exited = False
         self._is_dumping = False
         self._evidence: Outcome | None = None
-        self._resumed_from = ""
+        self._resumption = around.recipe.copying.first if around.recipe.copying else Resumption()
+        self._has_started = False
         self._next_review = 0.0
         self._writes_until = inf
 
@@ -99,8 +100,6 @@ class AttemptDriver:
             if not refusal:
                 self._claim_gpus()
                 self._kernel.begin()
-                if self._around.copier:
-                    self._around.copier.saves.begin()
                 bash = shell.Shell(self._spec.environment, [shell.READ_SCRIPT], self._files.marker, keeps_results=True)
         except Refusal as error:
             refusal = Problem(str(error), error.fix)
@@ -151,9 +150,16 @@ class AttemptDriver:
         elif copier and copier.news.attempt >= self._number:
             self._has_script = True
             self._facts["notes"] = copier.news.notes
-            self._resumed_from = copier.news.path
-            spec = slots.fill(self._around.recipe, replace(self._filling, checkpoint=copier.news.path))
+            self._resumption = Resumption(name=copier.news.name, has_older=copier.news.has_older)
+            spec = slots.fill(self._around.recipe, replace(self._filling, checkpoint=copier.news.name))
             job.arm(spec, copier.news.refusal)
+
+    def _start_if_ready(self, job: JobProcesses) -> None:
+        """Start the job, once the copier has moved aside the checkpoints that are in its way."""
+        copier = self._around.copier
+        if Do.START in self._performed and not self._has_started and (not copier or copier.news.begun >= self._number):
+            self._has_started = True
+            job.start()
 
     # What the supervisor's loop calls.
 
@@ -162,9 +168,9 @@ class AttemptDriver:
         if not self._job or Happened.EMPTIED in self._told:
             return
         if action is Do.START:
-            self._job.start()
+            self._tell_copier(places, begin=True)
+            self._start_if_ready(self._job)
             self._observer.begin([places.get(name, ("", 0))[0] for name in self._spec.nodes])
-            self._tell_copier(places, is_running=True)
         elif action is Do.SAVE_STACKS:
             self._is_dumping = True
             in_background(self._dump_stacks)
@@ -205,7 +211,8 @@ class AttemptDriver:
             self._facts["ranks"] = self._job.ranks
         copier = self._around.copier
         if copier and report.state not in FINAL:
-            self._facts.update(checkpoint=copier.news.checkpoint, copier_trouble=copier.news.trouble)
+            news = copier.news
+            self._facts.update(checkpoint=news.checkpoint, copier_trouble=news.trouble, copier_warning=news.warning)
         if not self._published or self._published[:2] != (report, self._facts):
             self._published = report, dict(self._facts), replace(report, **self._facts)
         whole = self._published[2]
@@ -249,6 +256,8 @@ class AttemptDriver:
         """Return whether any process of the job is left."""
         if not self._has_script and job.exit_code is None:
             self._give_script(job)
+        if job.exit_code is None:
+            self._start_if_ready(job)
         if Do.SAVE_STACKS in self._performed and not self._is_dumping:
             self._tell_once(Happened.STACKS_SAVED)
         are_processes_left = job.reap()
@@ -270,11 +279,10 @@ class AttemptDriver:
             self._told.add(event)
             self._feed(event)
 
-    def _tell_copier(self, places: Places, resume: bool = False, is_running: bool = False) -> None:
+    def _tell_copier(self, places: Places, resume: bool = False, begin: bool = False) -> None:
         if self._around.copier:
-            members = self._spec.nodes
-            theirs = tuple(places.get(name, ("", 0)) for name in members)
-            self._around.copier.tell(CopierOrder(self._number, members, theirs, resume=resume, is_running=is_running))
+            order = CopierOrder(self._number, self._spec.nodes, dict(places), resume=resume, begin=begin)
+            self._around.copier.tell(replace(order, rejected=self._filling.record.rejected_checkpoint))
 
     def _record(self, stream: int, data: bytes) -> None:
         self._writer.add(self._wall_time(), stream, data)
@@ -324,9 +332,13 @@ class AttemptDriver:
         """Gather what the output, the kernel and the checkpoints say of how the attempt has ended."""
         evidence = Outcome(state=NodeState.UNKNOWN, is_stuck=is_stuck)
         try:
-            if copier := self._around.copier:
-                evidence = replace(evidence, saved_checkpoint=copier.saves.has_saved(self._resumed_from))
             cause = self._report.cause
+            if self._around.copier and self._job and self._has_started:
+                name = self._resumption.name
+                saved = self._around.copier.saves.end(
+                    succeeded=self._job.exit_code == 0 and not cause, resumed_from=name
+                )
+                evidence = replace(evidence, saved_checkpoint=saved, loaded=name if self._resumption.has_older else "")
             has_failed = not cause.on_purpose if cause else bool(self._job and self._job.exit_code)
             if Do.START in self._performed and has_failed:
                 events = self._facts["kernel"] = within(_KERNEL_PATIENCE, self._kernel.events)

@@ -1,4 +1,4 @@
-"""A supervisor's line to its copier of checkpoints, which is a process of its own and ends when the line closes."""
+"""A supervisor's line to its copier of checkpoints, a process of its own that ends soon after the line closes."""
 
 from __future__ import annotations
 
@@ -24,9 +24,7 @@ _EVERY_ATTEMPT = 1 << 62
 class Saves(Protocol):
     """See `checkpoints.saves`."""
 
-    def begin(self) -> None: ...
-
-    def has_saved(self, resumed_from: str) -> bool | None: ...
+    def end(self, succeeded: bool, resumed_from: str) -> bool | None: ...
 
 
 class CopierLine:
@@ -43,7 +41,8 @@ class CopierLine:
                 return
             loop.forget(self._socket.fileno())
             gone = "its copier of checkpoints has gone"
-            self.news = replace(self.news, trouble=gone, attempt=_EVERY_ATTEMPT, refusal=gone)
+            self.news = replace(self.news, trouble=gone, checkpoint=None, refusal=gone)
+            self.news = replace(self.news, attempt=_EVERY_ATTEMPT, begun=_EVERY_ATTEMPT)
 
         loop.watch(self._socket.fileno(), hear)
 

@@ -40,7 +40,8 @@ from ..lifecycle.supervisor import (
 from ..protocol.checkpoints import CopierOrder
 from ..protocol.checks import ProbeNote
 from ..protocol.orders import Directory, Enrol, Order, Standing, Verb
-from ..protocol.pool import Fitness, Outcome, Result, StoredState
+from ..protocol.pool import Fitness, Outcome, StoredState
+from ..protocol.runs import Reason
 from ..runtime import login, processes
 from ..threads import in_background, within
 from . import claims, local_sockets, slots
@@ -162,7 +163,8 @@ class SupervisorDriver:
         claims.release_all()
         if self._copier:
             ending = self._machine.state.ending
-            self._copier.tell(CopierOrder(succeeded=bool(ending and ending.result is Result.SUCCEEDED)))
+            if ending and not (ending.cause and ending.cause.kind is Reason.RESTART):
+                self._copier.tell(CopierOrder(finish=True))
             self._copier.close(self._loop)
         if self._guard:
             self._guard.socket.close()

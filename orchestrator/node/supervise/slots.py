@@ -6,8 +6,19 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping
 
+from ..checkpoints import names
 from ..protocol.pool import Record
-from ..protocol.recipes import ADDRESS_SLOT, ANY_RANK, ATTEMPT_SLOT, NAME_SLOT, STEP_SLOT, Command, Part, Recipe, Spec
+from ..protocol.recipes import (
+    ADDRESS_SLOT,
+    ANY_RANK,
+    ATTEMPT_SLOT,
+    CHECKPOINT_SLOT,
+    NAME_SLOT,
+    Command,
+    Part,
+    Recipe,
+    Spec,
+)
 
 _SLOT = re.compile(r"@orch\.[a-z]+(?:\.[0-9]+)?@")
 _OPENS_THE_STORE = "is_host=1"  # for torchrun's c10d rendezvous
@@ -19,7 +30,7 @@ class Slots:
     planned_members: tuple[str, ...]  # those of the first attempt
     addresses: Mapping[str, str]  # of the pool
     checked: Mapping[str, str | None] = field(default_factory=dict)  # variables that the node's check has changed
-    checkpoint: str | None = None  # None leaves the one that the controller chose
+    checkpoint: str | None = None  # its name; None leaves the one that the controller chose
 
     @property
     def has_spare(self) -> bool:
@@ -82,8 +93,9 @@ def _variables(recipe: Recipe, slots: Slots, part: Part) -> dict[str, str]:
             env.pop(name, None)
         else:
             env[name] = value
-    if slots.checkpoint or (slots.checkpoint is not None and not recipe.later_commands):
-        env["ORCH_CHECKPOINT"] = slots.checkpoint  # a template with none of its own keeps the one that it began from
+    if recipe.copying and (slots.checkpoint or (slots.checkpoint is not None and recipe.copying.first.name)):
+        series = recipe.copying.series  # with none of its own, a run keeps one from elsewhere that it began from
+        env.update(names.variables(series.seen_as, series.pattern, slots.checkpoint or ""))
     return env
 
 
@@ -92,10 +104,9 @@ def _command(recipe: Recipe, slots: Slots) -> Command:
     later = recipe.later_commands.get(members.index(recipe.node)) or recipe.later_commands.get(ANY_RANK)
     if not later:
         return recipe.command
-    step = (slots.checkpoint or "").rpartition("-")[2]
-    values = {ATTEMPT_SLOT: str(slots.record.attempt), STEP_SLOT: step}
+    values = {ATTEMPT_SLOT: str(slots.record.attempt), CHECKPOINT_SLOT: slots.checkpoint or ""}
     for rank, name in enumerate(members):
         values[NAME_SLOT.format(rank=rank)] = name
         values[ADDRESS_SLOT.format(rank=rank)] = slots.addresses[name]
-    text = later.resumed if later.resumed and step.isdigit() else later.fresh
+    text = later.resumed if later.resumed and re.fullmatch(r"[\w.-]+", slots.checkpoint or "") else later.fresh
     return _SLOT.sub(lambda slot: values.get(slot[0], slot[0]), text)

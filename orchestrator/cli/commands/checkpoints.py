@@ -1,0 +1,51 @@
+import time
+
+from orchestrator.cli import options
+from orchestrator.cli.views import console
+from orchestrator.hosts import fold
+from orchestrator.run import checkpoints, lookup
+from orchestrator.text import duration, printable
+
+KEPT = {
+    "copied": "safe on two nodes",
+    "shared": "safe on shared storage",
+    "alone": "on one disk only",
+    "incomplete": "a part is out of reach",
+}
+
+
+def command(
+    run: options.RunArgument = None,
+    inventory: options.InventoryOption = None,
+    as_json: options.Json = False,
+    accept_new: options.AcceptNew = False,
+    ask_pass: options.AskPass = False,
+) -> None:
+    """List a run's checkpoints, the newest first, and the nodes that hold each.
+
+    \b
+    Examples:
+      orch checkpoints
+      orch checkpoints 3fa9 --json
+    """
+    with options.contact(accept_new, ask_pass) as contact:
+        found = lookup.find(run, inventory, contact)
+        contact.refresh(found)
+        listed, unasked = checkpoints.listing(found, contact)
+    if unasked:
+        console.reporter.warn(f"{fold(error.node for error in unasked)} cannot be asked: {unasked[0].message}")
+    if as_json:
+        keys = ("name", "step", "attempt", "kept", "nodes")
+        console.show_json({"checkpoints": [{key: getattr(each, key) for key in keys} for each in listed]})
+    elif listed:
+        console.show(
+            console.table([_row(each) for each in listed], ["NAME", "STEP", "ATTEMPT", "AGE", "KEPT", "NODES"])
+        )
+    else:
+        console.show([f"Run {found.id} has no complete checkpoint."])
+
+
+def _row(each: checkpoints.Listed) -> list[str]:
+    step, attempt = ("" if number is None else str(number) for number in (each.step, each.attempt))
+    age = duration(max(0.0, time.time() - each.saved))
+    return [printable(each.name), step, attempt, age, KEPT[each.kept], printable(fold(each.nodes))]

@@ -1,0 +1,55 @@
+"""The disks of a run's nodes, as the procedures ask them: over SSH, between copiers, or in a test."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Collection, Iterable, Mapping, Protocol, Sequence
+
+from ..protocol import Refusal
+from ..protocol.checkpoints import Holding, Look, Manifest, Series
+from .survey import Survey
+
+NEWEST = 12  # so many checkpoints are looked at for a choice
+
+
+class NodeFailed(Refusal):
+    def __init__(self, node: str, reason: str) -> None:
+        super().__init__(f"{node}: {reason}")
+        self.node = node
+        self.reason = reason
+
+
+@dataclass
+class Answers:
+    replies: dict[str, Any] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+
+    def require(self, nodes: Collection[str] | None = None) -> dict[str, Any]:
+        """Return the replies. Raises if one of these nodes has failed; by default, if any has."""
+        for node, reason in self.errors.items():
+            if nodes is None or node in nodes:
+                raise NodeFailed(node, reason)
+        return self.replies
+
+
+class Pool(Protocol):
+    def ask(self, requests: Mapping[str, Any]) -> Answers:
+        """Put each node's request to its disk, all at once. The replies are in the order of the requests."""
+
+
+def take_survey(
+    pool: Pool,
+    series: Series,
+    members: Sequence[str],
+    others: Iterable[str] = (),
+    newest: int = NEWEST,
+    known: Iterable[Manifest] = (),
+) -> Survey:
+    """Look at every disk. Raises if a member does not answer; another node that does not is left out."""
+    nodes, manifests = list(dict.fromkeys([*members, *others])), list(known)
+    holdings: dict[str, Holding] = {}
+    for some in [nodes] if manifests else [nodes[:1], nodes[1:]]:  # so that a manifest is not sent by every node
+        look = Look(newest, known={manifest.id: manifest.revision for manifest in manifests})
+        holdings.update(pool.ask(dict.fromkeys(some, look)).require(members))
+        manifests += [manifest for holding in holdings.values() for manifest in holding.manifests]
+    return Survey(series, holdings, members, manifests)
