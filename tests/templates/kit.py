@@ -9,9 +9,11 @@ from pathlib import Path
 
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job, Node
+from orchestrator.node.checkpoints import disk
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.templates import prepare, request
 from orchestrator.templates.render import TemplateScope, plan_values
+from orchestrator.transfer.resume import Launching
 from tests.support import CHECKOUT
 
 LAUNCHERS = ("torchrun", "accelerate", "swift", "megatron", "llamafactory-cli")
@@ -112,6 +114,7 @@ class Disks:
 
     def __init__(self, fleet, folder, stage):
         self.fleet, self.stage, self.heard = fleet, stage, Heard()
+        self.run = "0000aaaa"
         self.folders = [folder / session.name for session in fleet]
         for index, path in enumerate(self.folders):
             path.mkdir()
@@ -130,8 +133,17 @@ class Disks:
     def everything(self):
         return {path: path.is_file() and path.read_text() for folder in self.folders for path in folder.rglob("*")}
 
-    def prepare(self, job, attempt=1, dry_run=False):
-        """What each node's launcher would get."""
+    def launch(self, job, **launching):
+        """Prepare the job, and get the disks ready as the copiers do when it starts."""
+        if launching.get("attempt", 1) == 1:
+            self.run = os.urandom(4).hex()
         plan = plan_of(len(self.fleet), gpus=1, address="127.0.0.1")
-        launches = prepare.prepare(self.fleet, job, plan, attempt=attempt, dry_run=dry_run, reporter=self.heard)
+        launches = prepare.prepare(self.fleet, job, plan, Launching(**{"run": self.run, **launching}), self.heard)
+        for copying in [each.copying for each in launches.values() if each.copying]:
+            disk.answer(copying.series, copying.first.begin)
+        return plan, launches
+
+    def prepare(self, job, attempt=1, **launching):
+        """What each node's launcher would get."""
+        plan, launches = self.launch(job, attempt=attempt, **launching)
         return [self.stage.start(each.command, plan[name].env) for name, each in launches.items()]

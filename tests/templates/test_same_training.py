@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.errors import NotReady
-from orchestrator.templates import prepare
-from tests.templates.kit import job_of, plan_of
+from orchestrator.transfer.resume import Lineage
+from tests.templates.kit import job_of
 from tests.templates.test_resume import WHOLE
 
 
@@ -54,8 +54,7 @@ def test_a_run_with_its_own_folder_continues_the_earlier_one_that_is_the_same(di
         (disks.folders[0] / run).mkdir()
         for index in (0, 1):
             disks.move(index, disks.folders[0] / run)
-        lineage = prepare.Lineage(run, earlier)
-        launches = prepare.prepare(disks.fleet, job(max_steps=4, **params), plan_of(2, gpus=1), lineage=lineage)
+        _, launches = disks.launch(job(max_steps=4, **params), run=run, lineage=Lineage(earlier))
         disks.write(0, f"{run}/out/checkpoint-2", WHOLE)
         return launches["n1"].command
 

@@ -15,22 +15,15 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Dict
 
-from ..frozen import frozen
 from ..protocol import Refusal
-from ..protocol.checkpoints import Manifest, Note, Pointer, Series, Start, Tenant
+from ..protocol.checkpoints import Manifest, Note, OurPointers, Pointer, Series, Start, Tenant
 from ..supervise import store
 from . import names, old_books
 
 OUTCOMES = ("failed", "succeeded")
 _CLAIM = "claim-"
 _PULSE_SLACK_NS = 5 * 10**9  # a job whose node has died may have written so long after the last sign of life
-
-
-@frozen
-class _OurPointers:
-    pointers: Dict[str, Pointer]
 
 
 def touch(place: str) -> int:
@@ -108,11 +101,11 @@ class Books:
         return "", alive + _PULSE_SLACK_NS if alive and has_pulse else None
 
     def our_pointers(self) -> dict[str, Pointer]:
-        record = store.read(self.path("pointers.json"), _OurPointers)
+        record = store.read(self.path("pointers.json"), OurPointers)
         return record.pointers if record else {}
 
     def note_pointer(self, path: str, pointer: Pointer) -> None:
-        store.write(self.path("pointers.json"), _OurPointers({**self.our_pointers(), path: pointer}))
+        store.write(self.path("pointers.json"), OurPointers({**self.our_pointers(), path: pointer}))
 
     # Saves.
 

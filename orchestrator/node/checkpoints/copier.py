@@ -1,7 +1,7 @@
 """The process beside a supervisor that answers for the node's disk. Rank 0's also runs the procedures for all.
 
-It is a process of its own, at low priority, so that neither its work nor its faults reach the job. When the run has ended,
-it stays until the last checkpoint is safe.
+It is a process of its own, at low priority, so that neither its work nor its faults reach the job. When the run has
+ended, it stays until the last checkpoint is safe.
 """
 
 from __future__ import annotations

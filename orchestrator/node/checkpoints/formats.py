@@ -50,6 +50,6 @@ def planned_steps(place: str, stamp: Stamp) -> int | None:
 
 @lru_cache(maxsize=64)
 def indexed_shards(place: str, stamp: Stamp) -> list[str]:
-    """Return the files that a `.metadata` of torch.distributed.checkpoint names. It is a pickle, so it is not loaded."""
+    """Return the files that a `.metadata` of torch.distributed.checkpoint names. The pickle is never loaded."""
     with open(place, "rb") as index:
         return sorted({found.decode() for found in re.findall(rb"__\d+_\d+\.distcp", index.read())})

@@ -19,7 +19,15 @@ from . import disk
 _SECONDS = 120.0
 _TOPICS = ("checkpoints", "commands", "files", "overrides", "pool", "ranks", "runs", "samples", "transfers")
 _OWN = ("books", "disk", "formats", "layouts", "listing", "looks", "names", "old_books", "placing", "pointers", "room")
-_OTHERS = ("checkpoints.stamps", "checkpoints.survey", "convert", "frozen", "supervise.store", "protocol")
+_OTHERS = (
+    "checkpoints.stamps",
+    "checkpoints.survey",
+    "protocol.old_books",
+    "convert",
+    "frozen",
+    "supervise.store",
+    "protocol",
+)
 _MARK = "orch-answer:"
 _MAIN = """
 import json

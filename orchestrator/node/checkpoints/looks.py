@@ -1,7 +1,7 @@
 """Whether a save that has no manifest is complete. This is the only place that judges a checkpoint by its looks. Pure.
 
-A save needs a sign that it is finished, and must be no less than the save before it. The signs are a marker such as the
-`done` file, a rename, a format that shows its own end, a newer save, the job's success, and time in which it has rested.
+A save needs a sign that it is finished, and must be no less than the save before it. The signs are a marker such as
+the `done` file, a rename, a format that shows its own end, a newer save, the job's success, and time at rest.
 """
 
 from __future__ import annotations

@@ -7,40 +7,15 @@ from __future__ import annotations
 
 import os
 import stat
-from dataclasses import field
-from typing import Dict, Tuple
 
-from ..frozen import frozen
 from ..protocol.checkpoints import Manifest, Note, Stamp, Start, Training
+from ..protocol.old_books import OldStart, Seal, TrainingRecord
 from ..supervise import store
 from .names import BOOKS
 
-_OldFiles = Dict[str, Tuple[int, int, int]]  # size, seconds and mode, by path from the checkpoints' folder
-
-
-@frozen
-class _OldStart:
-    time: float
-    rank: int
-    disks: Tuple[int, ...]
-    stale: Dict[str, _OldFiles] = field(default_factory=dict)
-
-
-@frozen
-class _Seal:
-    name: str
-    parts: Dict[int, _OldFiles]
-    markers: int
-    is_final: bool = False
-
-
-@frozen
-class _TrainingRecord:
-    training: Dict[str, str]
-
 
 def start(folder: str) -> Start | None:
-    old = store.read(os.path.join(folder, BOOKS, "start.json"), _OldStart)
+    old = store.read(os.path.join(folder, BOOKS, "start.json"), OldStart)
     if not old:
         return None
     last_seconds = {name: max(stamp[1] for stamp in files.values()) for name, files in old.stale.items() if files}
@@ -49,7 +24,7 @@ def start(folder: str) -> Start | None:
 
 
 def save(folder: str, name: str) -> tuple[Manifest, Note] | None:
-    seal = store.read(os.path.join(folder, BOOKS, name, "seal.json"), _Seal)
+    seal = store.read(os.path.join(folder, BOOKS, name, "seal.json"), Seal)
     if not seal:
         return None
     parts = {
@@ -82,5 +57,5 @@ def save(folder: str, name: str) -> tuple[Manifest, Note] | None:
 
 
 def training(folder: str) -> Training:
-    record = store.read(os.path.join(folder, ".orch-training.json"), _TrainingRecord)
+    record = store.read(os.path.join(folder, ".orch-training.json"), TrainingRecord)
     return record.training if record else {}

@@ -53,6 +53,11 @@ class Pointer:
 
 
 @frozen
+class OurPointers:
+    pointers: Dict[str, Pointer]  # those that orch has written on a disk, by path
+
+
+@frozen
 class Manifest:
     """One save: who wrote it, and which files."""
 
