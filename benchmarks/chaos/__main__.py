@@ -60,6 +60,7 @@ def main():
         print(f"{kind.replace('_', ' '):26}{times:4}")
     attempts = Counter(min(2, max((worker.attempt for worker in game.workers), default=0)) for game in games)
     print(f"{attempts[0]} rounds ended before the job started, and {attempts[2]} had a restart")
+    print(f"{sum(not game.schedule.is_watched for game in games)} rounds were played with no controller")
     print(f"{sum(map(checks.healthy, games))} rounds had only faults that a job must survive")
     stops = [seconds for game in games if (seconds := checks.seconds_to_stop(game)) is not None]
     if stops:

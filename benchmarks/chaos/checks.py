@@ -94,12 +94,33 @@ def _beyond_reach(game, old, since, moment):
     """The limits of the promise. (`--force` is one more, and is never typed.)"""
     if any(s.start <= moment <= s.end + INSTANT for s in struck(game, "freeze_node", "pause_node", node=old.node)):
         return True
+    if game.schedule.restarts:  # the job has a lease, which the guard enforces where the supervisor cannot
+        return False
     for fault in struck(game, "kill_supervisor", "freeze_supervisor", node=old.node):
         absent_until = math.inf if fault.kind == "kill_supervisor" else fault.end + INSTANT
         unreachable = any(s.start <= since and fault.start <= s.end + INSTANT for s in out_of_reach(game, old.node))
         if unreachable and fault.start <= moment <= absent_until:
             return True
     return False
+
+
+def missing_restarts(game):
+    """One node alone was harmed, a restart was left and enough nodes were sound, so the job must have finished."""
+    schedule, harmful = game.schedule, harms(game)
+    if not (all_began(game) and schedule.restarts and len(harmful) == 1) or struck(game, *ASKED, "fill_node_disk"):
+        return
+    others_struck = [strike for strike in struck(game, *SILENCES, *LOSSES, *CRASHES) if strike is not harmful[0]]
+    needs_a_spare = harmful[0].kind not in CRASHES
+    if others_struck or (needs_a_spare and not schedule.spares):
+        return
+    if not any(finished(game, number) for number in range(1, schedule.restarts + 2)):
+        yield f"no attempt finished after {harmful[0].kind} on {harmful[0].node}"
+
+
+def extra_attempts(game):
+    started = {worker.attempt for worker in game.workers}
+    if len(started) > game.schedule.restarts + 1 and not struck(game, *RESTARTS):
+        yield f"{len(started)} attempts ran, with restarts: {game.schedule.restarts}"
 
 
 def dishonest_downs(game):
@@ -199,6 +220,8 @@ CHECKS = {
     "commands that hung (P4)": hangs,
     "wrong culprits (P5)": wrong_culprits,
     "wrong exit codes or states (P8)": wrong_exit_codes,
+    "missing restarts (P10, P11)": missing_restarts,
+    "too many attempts": extra_attempts,
     "orphans": orphans,
     "lost or repeated lines": bad_lines,
     "tracebacks": tracebacks,

@@ -9,7 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from benchmarks.chaos.schedule import CRASHES, NODE_AWAY, RESTARTS, SSH_LOST, STOP_GRACE
+from benchmarks.chaos.schedule import CRASHES, NODE_AWAY, RESTARTS, SSH_LOST, STOP_GRACE, Fault
 from tests.support import faults
 from tests.support.journal import Journal
 
@@ -86,6 +86,8 @@ class Round:
         self._set_up(cluster)
         self.up = self._type(self.first, "up")
         self._wait_for_the_moment()
+        if not self.schedule.is_watched:
+            self._strike(Fault("kill_controller", cluster.names[0], at=0, lasts=0))
         self._strike_all()
         self._hold_lasting_faults()
         for command in self.typed[1:]:
@@ -179,7 +181,13 @@ class Round:
         """A node of a quiet job that may not restart is gone for good, and `up` can hear of it from another."""
         schedule, workers = self.schedule, self.journal.workers()
         by_hand = any(strike.kind in RESTARTS for strike in self.strikes)
-        if schedule.restarts or by_hand or schedule.printing or len(workers) != schedule.size:
+        if (
+            not schedule.is_watched
+            or schedule.restarts
+            or by_hand
+            or schedule.printing
+            or len(workers) != schedule.size
+        ):
             return False
         nodes, settled = {worker.node for worker in workers}, max(worker.began for worker in workers) + 2
         lasting = [strike for strike, _ in self._undo.values()]
@@ -191,13 +199,18 @@ class Round:
         return any(worker.attempt > 1 and len(worker.writes) > 5 for worker in self.journal.workers())
 
     def _is_over(self):
-        """No controller is left, and no job is, frozen or not."""
+        """True if no controller is left, no job, frozen or not, and no supervisor that could start another."""
+        afflicted = {strike.node for strike, _ in self._undo.values()}
+        if self.schedule.restarts and any(
+            faults.supervisors(host) for host in self.cluster if host.name not in afflicted
+        ):
+            return False
         if self.up.running or any(os.path.exists(f"/proc/{worker.pid}") for worker in self.journal.workers()):
             return False
         return not self.first.processes() and not self.second.processes()
 
     def _let_it_end(self):
-        """The run must tidy up by itself, but what a killed supervisor leaves takes a controller that can reach it."""
+        """Wait for the run to tidy up. With no lease, what a killed supervisor leaves takes a controller."""
         kinds = {strike.kind for strike in self.strikes}
         watched = kinds <= {"kill_supervisor", "fill_node_disk", "status_elsewhere", "partition", *CRASHES}
         if "kill_supervisor" in kinds and not watched and self._find_run():

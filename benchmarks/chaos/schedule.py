@@ -20,6 +20,7 @@ DOWNS = ("down", "down_elsewhere")
 RESTARTS = ("restart", "restart_elsewhere")
 ASKED = (*DOWNS, *RESTARTS, "ctrl_c")
 EVERY_KIND = (*HARMLESS, *SILENCES, *CRASHES, *LOSSES, *ASKED, "status_elsewhere")
+NEEDS_A_CONTROLLER = (*CONTROLLER_ENDS, *CONTROLLER_AWAY, "ctrl_c")
 LASTING = (*CONTROLLER_AWAY, *SSH_LOST, *SILENCES, "fill_controller_disk", "fill_node_disk", "cut_power")
 
 SHORT_TIMEOUT, LONG_TIMEOUT, STOP_GRACE = 6, 60, 1
@@ -46,6 +47,7 @@ class Schedule:
     printing: tuple[int, ...]  # the ranks that print for good; the others fall silent after ten lines
     ignores_term: bool
     moment: str  # the faults' clock starts at the first node's "login", as it is "arming", or with all "running"
+    is_watched: bool  # or else the controller is killed once the job runs, before any fault
     faults: tuple[Fault, ...]
 
     @property
@@ -69,6 +71,7 @@ class Schedule:
 THEMES = {
     "survive": HARMLESS,  # and nothing follows that may stop the job
     "replace": NODE_AWAY,  # a spare comes in for a node that may still run
+    "restart": (*CRASHES, *LOSSES),  # and only orch's own trouble follows, so another attempt must come
     "lose": (*NODE_AWAY, "freeze_supervisor", "freeze_supervisor", "cut_power"),  # for good, with no restart
     "down": (*RESTARTS, *RESTARTS, *CRASHES),  # and `down` comes last, as a new attempt begins or has begun
     "any": EVERY_KIND,
@@ -78,23 +81,26 @@ THEMES = {
 def draw(seed, number):
     chance = random.Random(f"{seed}/{number}")
     theme = chance.choice([*THEMES, "any"])
-    size, spares = chance.choice((2, 3)), int(theme == "replace" or chance.random() < 0.4)
+    size, spares = chance.choice((2, 3)), int(theme in ("replace", "restart") or chance.random() < 0.4)
     rank = chance.randrange(size)  # where the first fault falls
-    restarts = chance.choice({"replace": (1, 2), "lose": (0,)}.get(theme, (0, 0, 1, 2)))
+    restarts = chance.choice({"replace": (1, 2), "restart": (1, 2), "lose": (0,)}.get(theme, (0, 0, 1, 2)))
     peer_timeout = chance.choice((SHORT_TIMEOUT, LONG_TIMEOUT)) if theme == "survive" else SHORT_TIMEOUT
     printing = () if theme == "lose" else chance.choice(((), (rank,), tuple(range(size))))
     moment = chance.choice(("login", "arming", "running")) if theme in ("survive", "any") else "running"
+    is_watched = number % 2 == 0
+    if not is_watched:
+        moment = "running"
     at = chance.uniform(*((2.5, 4) if theme == "lose" else (0, 3) if moment == "running" else (0, 0.2)))
     names, faults = [f"gpu{n:02}" for n in range(1, size + spares + 1)], []
     node = names[rank]
-    for kind in _kinds(chance, theme):
+    for kind in _kinds(chance, theme, is_watched):
         if kind in FREEZES:  # one to a node, since to lift one would lift the other
             free = [name for name in names if not any(f.kind in FREEZES and f.node == name for f in faults)]
             kind, node = (kind, node if node in free else free[0]) if free else ("partition", node)
         brief, long = round(chance.uniform(0.3, 1.5), 1), round(chance.uniform(7, 12), 1)
         if kind not in LASTING:
             lasts = 0
-        elif theme in ("replace", "lose") and not faults:
+        elif theme in ("replace", "restart", "lose") and not faults:
             lasts = None
         elif theme == "survive" and kind in SILENCES:
             lasts = long if peer_timeout == LONG_TIMEOUT else brief
@@ -103,12 +109,25 @@ def draw(seed, number):
         faults.append(Fault(kind, node, round(at, 2), lasts))
         at += chance.choice((chance.uniform(0, 0.5), chance.uniform(0, 3), chance.uniform(5, 14)))
         node = chance.choice((node, chance.choice(names)))
-    return Schedule(size, spares, restarts, peer_timeout, printing, chance.random() < 0.3, moment, tuple(faults))
+    return Schedule(
+        size=size,
+        spares=spares,
+        restarts=restarts,
+        peer_timeout=peer_timeout,
+        printing=printing,
+        ignores_term=chance.random() < 0.3,
+        moment=moment,
+        is_watched=is_watched,
+        faults=tuple(faults),
+    )
 
 
-def _kinds(chance, theme):
-    first, last = [chance.choice(THEMES[theme])], [chance.choice(DOWNS)] if theme == "down" else []
-    others = [
-        kind for kind in ((*HARMLESS, *SILENCES) if theme == "survive" else EVERY_KIND) if kind not in first + last
-    ]
+def _kinds(chance, theme, is_watched):
+    def possible(kinds):
+        return [kind for kind in kinds if is_watched or kind not in NEEDS_A_CONTROLLER]
+
+    first = [chance.choice(possible(THEMES[theme]))]
+    last = [chance.choice(DOWNS)] if theme == "down" else []
+    following = {"survive": (*HARMLESS, *SILENCES), "restart": HARMLESS}.get(theme, EVERY_KIND)
+    others = [kind for kind in possible(following) if kind not in first + last]
     return first + chance.sample(others, chance.choice((1, 2)) - len(last)) + last

@@ -15,7 +15,7 @@ def events(posts):
     return [(post["event"], post["state"]) for post in posts]
 
 
-def test_a_controller_posts_each_event_once_and_the_url_is_stored_nowhere(make_cluster):
+def test_each_event_is_posted_once_and_the_url_is_stored_nowhere(make_cluster):
     cluster = make_cluster(2)
     hook = Webhook(cluster)
     cluster.inventory(job={**NOTIFY, "command": f"env; {FAILS_ONCE}", "restarts": 1})
@@ -24,7 +24,7 @@ def test_a_controller_posts_each_event_once_and_the_url_is_stored_nowhere(make_c
     wait_until_clean(cluster)
     posts = hook.posts()
     assert events(posts) == [("failure", "restarting"), ("restart", "running"), ("end", "succeeded")]
-    assert "gpu02: KeyError: &lt;!channel>" in posts[0]["text"] and posts[0]["run"] == done.json()["run"]
+    assert "gpu02: exit code 7: KeyError: &lt;!channel>" in posts[0]["text"] and posts[0]["run"] == done.json()["run"]
     stored = [path for home in (cluster.orch_home, *(host.home for host in cluster)) for path in home.rglob("*")]
     assert "T0PSECRET" not in done.output
     assert not [path for path in stored if path.is_file() and b"T0PSECRET" in path.read_bytes()]
@@ -56,7 +56,7 @@ def test_a_dead_webhook_delays_nothing_and_a_missing_one_refuses_the_launch(make
     assert "T0PSECRET" not in cluster.orch("up", "--set", "notify=https://hooks.example/T0PSECRET").expect(2).stderr
 
 
-def test_nodes_that_restart_by_themselves_post_what_a_controller_would(make_cluster):
+def test_the_same_is_posted_with_no_controller(make_cluster):
     cluster = make_cluster(2)
     hook = Webhook(cluster)
     command = f"echo started; until [ -e go ]; do sleep 0.1; done; {FAILS_ONCE}"
@@ -66,4 +66,4 @@ def test_nodes_that_restart_by_themselves_post_what_a_controller_would(make_clus
     for host in cluster:
         host.write("go", "")
     wait_until_clean(cluster)
-    assert sorted(events(hook.posts())) == [("end", "succeeded"), ("failure", "restarting"), ("restart", "running")]
+    assert events(hook.posts()) == [("failure", "restarting"), ("restart", "running"), ("end", "succeeded")]

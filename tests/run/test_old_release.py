@@ -1,4 +1,4 @@
-"""Runs that the first release started, with its real supervisors and controller, under today's commands."""
+"""Runs that the last release started, with its real supervisors and controller, under today's commands."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ from tests.run.jobs import (
 )
 from tests.support import CHECKOUT, hardware, need, wait_for, wait_until_clean
 
-RELEASE = "cfa1b4c"
+RELEASE = "fdb1b10"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_a_live_old_run_is_followed_to_its_end(make_cluster, old_up, seat):
     cluster = make_cluster(2)
     run = old_up(cluster, command=COUNTING)
     controller, finding = seat(cluster)
-    assert node_states(controller, run, *finding) == ("running", {"gpu01": "running", "gpu02": "running"})
+    wait_for(lambda: node_states(controller, run, *finding) == ("running", {"gpu01": "running", "gpu02": "running"}))
     follower = controller.spawn("logs", "-f", run, *finding).wait_for_output("line 5\n", count=2)
     finish_counting(cluster)
     assert_counted_once(follower.wait().expect().stdout, cluster.names)
@@ -64,19 +64,30 @@ def test_a_live_old_run_is_followed_to_its_end(make_cluster, old_up, seat):
     wait_until_clean(cluster)
 
 
-def test_a_live_old_run_shows_its_stacks_and_is_stopped(make_cluster, old_up, seat):
+def test_a_live_old_run_is_stopped_with_its_grace(make_cluster, old_up, seat):
     cluster = make_cluster(2)
-    for host in cluster:
-        host.write("idle.py", "import time\nopen('started', 'w').close()\ntime.sleep(600)\n")
-    run = old_up(cluster, command="setsid sleep 601 & RANK=$NODE_RANK python3 idle.py")
+    command = "trap 'echo saving; touch saved; exit' TERM; setsid sleep 601 & touch started; sleep 600 & wait"
+    run = old_up(cluster, command=command, stop_grace=20)
     wait_for(lambda: all((host.home / "started").exists() for host in cluster))
     controller, finding = seat(cluster)
-    (group,) = controller.orch("stacks", "--json", run, *finding).expect().json()["groups"]
-    assert (group["ranks"], group["line"]["line"]) == ([0, 1], 3)
     controller.orch("down", run, *finding).expect()
-    assert not has(cluster, "idle.py") and not has(cluster, "sleep 601")
+    assert not has(cluster, "sleep 60") and all((host.home / "saved").exists() for host in cluster)
     assert node_states(controller, run, *finding) == ("stopped", {"gpu01": "stopped", "gpu02": "stopped"})
     wait_until_clean(cluster)
+
+
+def test_the_attempts_that_an_old_runs_nodes_made_are_found(make_cluster, old_up):
+    cluster = make_cluster(2)
+    command = "until [ -e go ]; do sleep 0.1; done; echo try $ORCH_ATTEMPT; [ $ORCH_NODE$ORCH_ATTEMPT != gpu021 ]"
+    run = old_up(cluster, command=command, restarts=1)
+    (background,) = (process.pid for process in cluster.controller.processes() if run in process.command)
+    os.kill(background, signal.SIGKILL)
+    for host in cluster:
+        host.write("go", "")
+    wait_until_clean(cluster)
+    status = cluster.orch("status", "--json").expect().json()
+    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    assert cluster.orch("logs").expect().stdout.count("try 2") == 2
 
 
 def test_an_old_run_that_failed_is_explained_and_restarted(make_cluster, old_up, seat):
@@ -125,9 +136,10 @@ def test_an_old_background_controller_starts_nothing_after_down(make_cluster, ol
     if moment == "between attempts":
         os.kill(background, signal.SIGSTOP)  # it learns of the failure only after the `down`
         cluster["gpu02"].write("fail", "")
-        wait_for(lambda: not has(cluster, "attempt-"))
+        wait_for(lambda: not has(cluster, "attempt-") or (cluster[0].home / "attempt-2").exists())
     controller.orch("down", run, *finding).expect()
+    begun = [path for host in cluster for path in host.home.glob("attempt-*")]
     if moment == "between attempts":
         os.kill(background, signal.SIGCONT)
     wait_until_clean(cluster, cluster.controller)
-    assert [path.name for host in cluster for path in host.home.glob("attempt-*")] == ["attempt-1"] * 2
+    assert [path for host in cluster for path in host.home.glob("attempt-*")] == begun

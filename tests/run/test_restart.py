@@ -26,10 +26,10 @@ def test_a_hang_without_an_odd_rank_costs_no_node_its_place(make_cluster):
 def test_the_same_error_everywhere_is_not_retried_for_ever(local):
     job = {"command": "python3 -c 'import no_such_module'", "restarts": 50}
     assert "Not restarting" in local.orch("up", local.inventory(job=job)).expect(1).stderr
-    assert local.orch("status", "--json").json()["attempt"] <= 3
+    assert local.orch("status", "--json").json()["attempt"] == 2
 
 
-def test_a_background_controller_restarts_and_obeys_down_from_elsewhere(make_cluster):
+def test_a_detached_run_is_restarted_and_obeys_down_from_elsewhere(make_cluster):
     cluster = make_cluster(2)
     job = {"command": "echo try $ORCH_ATTEMPT; [ $NODE_RANK = 0 ] && sleep 600", "restarts": 20}
     cluster.orch("up", "-d", cluster.inventory(job=job)).expect()

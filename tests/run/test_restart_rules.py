@@ -52,6 +52,7 @@ def test_restart_sends_only_what_the_inventory_names(make_cluster):
     other = cluster.new_controller()
     restart = other.orch("restart", run, "-i", other.inventory(job=job), env={"TOKEN": "never meant to leave"})
     stored = [path for path in cluster[0].home.rglob("*") if path.is_file()]
+    assert "which the inventory's job does not name" in restart.expect(2).stderr
     assert cluster[0].home / "project/private.txt" in stored
     assert not [path for path in stored if b"never meant to leave" in path.read_bytes()], restart
 

@@ -13,7 +13,8 @@ FAULTS = {
         "    def add(self, now: float, stream: int, data: bytes) -> None:\n",
         "        b'3' in data and 1 / 0\n",
     ),
-    "gang.py": ("    def hangs(self, now: float) -> bool:\n", "        1 / 0\n"),
+    "collectives.py": ("    def review(self) -> tuple[Stall | None, Straggler | None]:\n", "        1 / 0\n"),
+    "links.py": ("    def drop_stale(self) -> None:\n", "        1 / 0\n"),
 }
 
 

@@ -180,13 +180,15 @@ def test_json_keeps_stdout_for_the_status(local):
     assert "node2 | hi" in result.stderr
 
 
-def test_armed_nodes_expire_when_the_controller_dies_before_the_start(local):
-    job = {"setup": "[ $ORCH_NODE = node1 ] || { echo slow; sleep 600; }", "command": "touch ran"}
-    up = local.spawn("up", local.inventory(job=job)).wait_for_output("| slow")
+def test_a_launch_goes_on_when_the_controller_dies_during_setup(local):
+    setup = "[ $ORCH_NODE = node1 ] || { echo slow; until [ -e ready ]; do sleep 0.1; done; }"
+    up = local.spawn("up", local.inventory(job={"setup": setup, "command": "touch ran-$ORCH_NODE"}))
+    up.wait_for_output("| slow")
     up.signal(signal.SIGKILL)
+    local.write("ready", "")
+    local.orch("wait").expect()
+    assert len(list(local.cwd.glob("ran-*"))) == 2
     wait_until_clean(local)
-    assert not (local.cwd / "ran").exists()
-    assert "controller went away" in local.orch("why").stdout
 
 
 def test_up_without_a_command_says_what_to_give(local):

@@ -70,7 +70,8 @@ def test_a_controller_that_wakes_follows_the_attempt_that_it_finds_and_ctrl_c_st
     os.kill(up.pid, signal.SIGCONT)
     up.wait_for_output("attempt 3 from", count=2)
     os.kill(up.pid, signal.SIGINT)
-    assert "begun attempt 2 by themselves" in up.wait().expect(130).stderr
+    said = up.wait().expect(130).stderr
+    assert "Attempt 1 failed on gpu02" in said and "Attempt 2 failed on gpu02" in said
     wait_until_clean(two)
     assert node_states(two)[0] == "stopped" and not (two[0].home / "began-4").exists()
 
@@ -81,6 +82,63 @@ def test_the_same_error_on_every_node_twice_ends_the_run(two):
         open_gate(two, number, 'trap "" TERM; echo "[rank$NODE_RANK]: KeyError: lr"; exit 1')
     ended = two.orch("wait", "--json").expect(1).json()
     assert (ended["attempt"], ended["note"]) == (2, "Not restarting: every node has failed twice with the same error.")
+    wait_until_clean(two)
+
+
+def test_a_run_makes_the_same_attempts_whether_or_not_it_is_watched(two):
+    fails = """trap "" TERM; echo "KeyError: 'ddp_timeout'" >&2; exit 1"""
+    attempts = []
+    for is_watched in (True, False):
+        up = start(two, restarts=4)
+        if not is_watched:
+            up.kill()
+        for number in range(1, 6):
+            open_gate(two, number, fails)
+        attempts.append(two.orch("wait", "--json").expect(1).json()["attempt"])
+        wait_until_clean(two)
+        for host in two:
+            host.run("rm gate-* began-*")
+    assert attempts == [2, 2]
+
+
+def test_three_attempts_without_a_new_checkpoint_end_the_run(local):
+    command = "mkdir -p out/step-1; touch out/step-1/done; [ $NODE_RANK = 0 ] && sleep 600; exit $((ORCH_ATTEMPT + 1))"
+    local.inventory(job={"command": command, "restarts": 9, "checkpoints": {"path": "out/step-*", "done": "done"}})
+    ended = local.orch("up", "--json", env={"ORCH_TEST_TIME_SCALE": "0.3"}).expect(1).json()
+    assert ended["attempt"] == 4  # the first has saved one
+    assert ended["note"] == "Not restarting: three attempts in a row have failed without saving a new checkpoint."
+
+
+def test_another_machine_sees_the_same_run_between_two_attempts(two):
+    for host in two:
+        host.write("gate-2", "true")
+    start(two, setup="[ $ORCH_ATTEMPT = 1 ] || until [ -e armed ]; do sleep 0.1; done", restarts=1).kill()
+    other = two.new_controller()
+    other.inventory()
+    run = two.orch("status", "--json").json()["run"]
+    waiting = other.spawn("wait", run, "-i", "inventory.yml")
+    other.orch("up", "-d", "--after", run, "--", "touch", "followed").expect()
+    open_gate(two, 1, FAILS)
+
+    def is_second_attempt_arming():
+        told = other.orch("status", "--json", run, "-i", "inventory.yml").expect().json()
+        assert told["state"] in ("running", "stopping", "restarting", "starting")
+        return (told["state"], told["attempt"]) == ("starting", 2)
+
+    wait_for(is_second_attempt_arming)
+    assert node_states(two, run)[0] == "starting" and waiting.running
+    for host in two:
+        host.write("armed", "")
+    waiting.wait().expect()
+    wait_for((two[0].home / "followed").exists)
+
+
+@pytest.mark.namespaces
+def test_nodes_that_cannot_reach_each_other_are_restarted_through_the_controller(two):
+    for host in two:
+        host.firewall(allow=[22])
+    two.inventory(job={"command": "[ $ORCH_NODE$ORCH_ATTEMPT != gpu021 ]", "restarts": 1})
+    assert two.orch("up", "--no-probe", "--json").expect().json()["attempt"] == 2
     wait_until_clean(two)
 
 
