@@ -20,7 +20,8 @@ from orchestrator.node.runtime import processes, stacks
 from orchestrator.node.supervise.arming import HOOK_FOLDER
 
 _THREADS = """
-import resource, threading, time
+import os, resource, threading, time
+threading.excepthook = lambda failure: os._exit(1)  # harm to any thread counts
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 def nested(depth):
