@@ -31,7 +31,6 @@ from orchestrator.node.protocol.runs import DOWN, FINAL, Cause, Problem, Reason,
 from orchestrator.run import standing, states
 from orchestrator.run.states import RunState
 from orchestrator.run.view import AttemptView
-from orchestrator.text import duration
 
 _QUICK_ROUND = 1.0
 _SLOWEST_ROUND = 10.0
@@ -282,8 +281,8 @@ class Control:
         self._next_round = now
         is_over = all(report.over for report in reports.values()) or self._outdated_at < inf
         if self._ownership and not is_over and (has_started or self._stops):
-            kill = "" if self._rules.stop_grace is None else f" (TERM now, KILL after {duration(self._rules.grace)})"
-            self._actions.append(Say(f"{_in_words(cause, reports)}: stopping every node{kill}."))
+            why = _in_words(cause, reports)
+            self._actions.append(Say(f"{why}: stopping every node." if why else "Stopping…"))
 
     def _note_unintroduced(self, now: float) -> None:
         """Give up a launch whose supervisors could not all be told of each other; they would only wait."""
@@ -445,4 +444,4 @@ def _in_words(cause: Cause, reports: states.Reports) -> str:
         Reason.SIGNAL: f"The supervisor on {cause.node} was told to end",
         Reason.TIME_LIMIT: "The time_limit is reached",
         Reason.EXPIRED: f"{cause.node} was never told to start",
-    }.get(cause.kind, "Asked to stop")
+    }.get(cause.kind, "")
