@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from orchestrator.hardware.survey import Survey
 from orchestrator.node import ranges
 from orchestrator.node.convert import to_json
+from orchestrator.node.protocol.checks import ExpectedHardware
 from orchestrator.node.protocol.orders import Enrol
 from orchestrator.node.protocol.recipes import Part, Recipe
 from orchestrator.node.protocol.runs import Manifest
@@ -19,6 +20,7 @@ from orchestrator.run.enrolling import Pool
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records import Attempt, Run
 from orchestrator.shell_text import what_must_exist
+from orchestrator.templates import prepare
 from orchestrator.templates.model import Launch
 
 _EPHEMERAL_PORTS = (32768, 60999)  # Linux's default
@@ -69,14 +71,17 @@ def for_pool(attempt: Attempt, generation: int, prepared: Prepared, options: Lau
     )
     pool = ranges.pack(prepared.launches)
 
+    own_hardware = _expected_hardware(run, prepared.members, prepared, options)
+    pool_hardware = _expected_hardware(run, prepared.with_spares, prepared, options)
+
     enrolments = {}
     for name, launch in prepared.launches.items():
         parts = []
         if name in own_plans:
-            parts.append(_part(run, own_plans[name], prepared.members, launch, options))
+            parts.append(_part(run, own_plans[name], launch, own_hardware.get(name)))
         if prepared.with_spares:
             as_member = _with_size_of(plan.nodes[0], pool_plans[name])
-            parts.append(_part(run, as_member, prepared.with_spares, launch, options))
+            parts.append(_part(run, as_member, launch, pool_hardware.get(name)))
         program, script = what_must_exist(launch.command)
         recipe = replace(
             common,
@@ -102,7 +107,23 @@ def for_pool(attempt: Attempt, generation: int, prepared: Prepared, options: Lau
     return Pool(enrolments, options)
 
 
-def _part(run: Run, node: NodePlan, survey: Survey, launch: Launch, options: LaunchOptions) -> Part:
+def _expected_hardware(
+    run: Run, survey: Survey | None, prepared: Prepared, options: LaunchOptions
+) -> dict[str, ExpectedHardware]:
+    job = run.cluster.job
+    if not survey or not job.restarts:
+        return {}
+    return expected_hardware.of_nodes(
+        survey,
+        members_plan=prepared.members.plan,
+        nodes={name: run.node(name) for name in survey.facts},
+        job=job,
+        template_env=prepare.check(job) or {},
+        shares_gpus=options.share,
+    )
+
+
+def _part(run: Run, node: NodePlan, launch: Launch, hardware: ExpectedHardware | None) -> Part:
     job = run.cluster.job
     identity = {"ORCH_RUN_ID": run.id, "ORCH_NODE": node.name}
     environment = job_environment(run.node(node.name), job, {**node.env, **launch.env, **identity})
@@ -112,7 +133,7 @@ def _part(run: Run, node: NodePlan, survey: Survey, launch: Launch, options: Lau
         gpus=node.gpus,
         devices=tuple(filter(None, (node.nic, *node.hcas))),
         sifts_log=node.sifts_log,
-        hardware=expected_hardware.of(run.node(node.name), job, node, survey, options),
+        hardware=hardware or ExpectedHardware(),
     )
 
 

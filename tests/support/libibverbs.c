@@ -79,8 +79,17 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
   return 0;
 }
 
+static int slot_has(struct ibv_context *context, const char *table, int index, const char *words) {
+  char path[512], text[64] = "";
+  snprintf(path, sizeof path, "/sys/class/infiniband/%s/ports/1/%s/%d", context->device->name, table, index);
+  int file = open(path, O_RDONLY), found = read(file, text, sizeof text - 1) > 0 && strstr(text, words);
+  close(file);
+  return found;
+}
+
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {
-  gid->raw[15] = index == 3; /* where simulated HCAs have their IPv4 RoCE v2 address */
+  /* Only the IPv4 RoCE v2 address works. */
+  gid->raw[15] = slot_has(context, "gids", index, ":ffff:") && slot_has(context, "gid_attrs/types", index, "v2");
   return 0;
 }
 

@@ -1,6 +1,7 @@
 """Errors of GPUs, their drivers and their runtimes, as CUDA, HIP, ROCr, torch and vLLM word them."""
 
 from orchestrator.failures.signatures.model import Signature
+from orchestrator.node.supervise.last_error import GPU_FAULTS
 
 _SERIALIZE = "Run once with AMD_SERIALIZE_KERNEL=3 (NVIDIA: CUDA_LAUNCH_BLOCKING=1)"
 _NO_GPU = ("no-gpu", "gpu-error", "too-many-ranks", "collective-error")
@@ -99,13 +100,7 @@ SIGNATURES = (
         "gpu-hardware",
         "cause",
         (
-            r"uncorrectable (?:ECC|NVLink) error",
-            r"GPU has fallen off the bus",
-            r"HW Exception by GPU node",
-            r"GPU Hang\b",
-            r"Unable to determine the device handle for",
-            r"GPU is lost",
-            r"over nvlink or a hardware error",
+            *GPU_FAULTS,
             r"NCCL WARN P2P is disabled between NVLINK connected GPUs",
         ),
         "the GPU hung or reported a hardware error",

@@ -1,6 +1,7 @@
 """Errors of RCCL, NCCL, Gloo, verbs and torch's store."""
 
 from orchestrator.failures.signatures.model import Signature
+from orchestrator.node.supervise.last_error import LINK_FAULTS
 
 _COMPLETION = r"Got completion .*with (?:error |status=)(?:IBV_WC_\w+\()?"
 _NO_GPUDIRECT = "NCCL_NET_GDR_LEVEL=LOC goes on without GPUDirect, more slowly."
@@ -45,7 +46,7 @@ CAUSES = (
     Signature(
         "link-down",
         "cause",
-        (r"async (?:fatal )?event ?: (?:port error|local catastrophic error)",),
+        LINK_FAULTS,
         "an RDMA port of this node went down, or its adapter failed",
         "Check that link's cable, transceiver and switch port; `orch doctor` shows its state and how often it has "
         "flapped. Go on without the node, or leave the HCA out of `hcas`.",

@@ -38,6 +38,8 @@ class Timings:
     check_again: float = 5.0  # after a check that too few nodes have passed
     check_limit: float = 90.0  # a node whose check takes longer has failed it
     memory_release: float = 15.0  # for a driver to free the GPU memory of a job that has ended
+    probe_answer: float = 4.0  # for an RDMA port to answer the probe
+    probe_stage: float = 20.0  # for a node to take one of the probe's three stages, in a container too
     long_attempt: float = 600.0  # where no checkpoint can be seen, an attempt that lasted so long made progress
 
     frozen_supervisor: float = 8.0  # one that does not answer a stop for so long is killed

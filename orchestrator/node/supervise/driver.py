@@ -104,6 +104,8 @@ class SupervisorDriver:
         if self._copier:
             self._copier.listen(self._loop)
         in_background(self._store_states)
+        if self._recipe.node in self._planned_members:
+            in_background(self._check.note_memory_in_use, self._recipe.part)
 
         while not self._has_left:
             for work in (self._keep_time, self._look_at_job, self._publish, self._wait):
@@ -287,14 +289,12 @@ class SupervisorDriver:
     def _check_node(self, action: Check) -> None:
         record, recipe = self._machine.state.record, self._recipe
         part = slots.part_for(recipe, has_spare=record.members != self._planned_members)
-        if problem := self._obstacle(part.gpus):
-            fitness = Fitness(problem=problem)
-        else:
-            try:
-                fitness = self._check.run(part, action.check, action.nodes)
-            except Exception as error:  # a fault of the check is no reason to give up a node
-                self._trouble = repr(error)[:200]
-                fitness = Fitness()
+        obstacle = self._obstacle(part.gpus)
+        try:
+            fitness = self._check.run(part, action.check, action.nodes, obstacle)
+        except Exception as error:  # a fault of the check is no reason to give up a node
+            self._trouble = repr(error)[:200]
+            fitness = Fitness(problem=obstacle)
         port = record.master_port
         if recipe.node not in record.members[1:] and not recipe.is_master_port_fixed:  # it may get rank 0
             port = claims.claim_port([port, *claims.USUAL_PORTS]) or port

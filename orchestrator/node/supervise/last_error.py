@@ -9,10 +9,13 @@ from ..protocol.pool import Outcome
 
 _TAIL_BYTES = 1 << 15
 _LONGEST_LINE = 400
-_ERROR = re.compile(r"\b\w*(?:Error|Exception)\b: ?\S|what\(\):|\bFATAL\b|\b[Ee]rror: ")
-_LAUNCHERS_OWN = re.compile(r"ChildFailedError|SignalException|^\s")
+_ERROR = re.compile(r"\b\w*(?:Error|Exception)\b: ?\S|\b\w+Error$|what\(\):|\bFATAL\b|\b[Ee]rror: ")
+_LAUNCHERS_OWN = re.compile(r"ChildFailedError|SignalException|CalledProcessError.*(?:torchrun|distributed\.run)|^\s")
 _WORKER_DIED = "failed (exitcode: "  # torchrun's words
-_CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f]")
+_KILLED = re.compile(r"exitcode: -(?!6\)|15\))")  # NCCL aborts a victim too, and TERM may be orch's own
+_ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\):.*?rank +: (\d+)", re.DOTALL)
+_RANK = re.compile(r"\[rank(\d+)\]: ")
+_CONTROL_CHARACTERS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0a-\x1f]")
 
 # An error of one of these types is the program's own, whatever words its message has.
 _MISTAKE = re.compile(
@@ -20,7 +23,7 @@ _MISTAKE = re.compile(
 )
 _OF_THE_NETWORK = re.compile(r"(?i)connect|time.?d? ?out|network|socket|broken pipe|nccl|rccl|gloo")
 
-# `failures/signatures` has the same faults, and a test keeps the two lists in step.
+# `orch why` knows these faults by the same patterns.
 GPU_FAULTS = (
     r"uncorrectable (?:ECC|NVLink) error",
     r"GPU has fallen off the bus",
@@ -47,22 +50,58 @@ class OutputTail:
 
 
 def read(output: str, blank: Outcome) -> Outcome:
-    lines = [line[:_LONGEST_LINE] for line in output.splitlines() if line.strip()]
+    """Return `blank` with the error that best explains the failure, and the faults of hardware that `output` shows."""
+    plain = (_CONTROL_CHARACTERS.sub("", line)[:_LONGEST_LINE].rstrip() for line in output.splitlines())
+    lines = [line for line in plain if line]
     errors = [line for line in lines if _ERROR.search(line) and not _LAUNCHERS_OWN.search(line)]
     deaths = [line for line in lines if _WORKER_DIED in line]
-    last = _CONTROL_CHARACTERS.sub("", (errors or deaths or lines or [""])[-1]).strip()
 
-    signature = ""
-    if errors and (found := _ERROR.search(last)):
-        signature = last[found.start() :]  # what precedes it is a rank's prefix or a time
+    # The culprit's neighbours on its own node fail too, and often print after it.
+    uncaught = _uncaught_errors(lines, errors)
+    own_errors = [line for line in uncaught.values() if not _may_be_secondary(_signature(line))]
+    if own_errors:
+        line = own_errors[0]
+        signature = _signature(line)
+    elif deaths and _KILLED.search(deaths[-1]) and _first_rank_to_fail(output) not in uncaught:
+        # The whole line has a time in it, so two kills never count as the same error: another try may well succeed.
+        line = deaths[-1]
+        signature = line
+    elif errors:
+        line = errors[-1]
+        signature = _signature(line)
+    else:
+        line = (deaths or lines or [""])[-1]
+        signature = ""
+
     return replace(
         blank,
-        error_line=last,
+        error_line=line.strip().replace("\t", " "),
         error_signature=signature,
-        may_be_secondary=bool(_OF_THE_NETWORK.search(signature)) and not _MISTAKE.match(signature),
+        may_be_secondary=line in errors and _may_be_secondary(signature),
         has_gpu_fault=blank.has_gpu_fault or _shows_any(GPU_FAULTS, output),
         lost_link=blank.lost_link or _shows_any(LINK_FAULTS, output),
     )
+
+
+def _uncaught_errors(lines: list[str], errors: list[str]) -> dict[str, str]:
+    """Return the last error of each rank that has ended in a traceback. torch marks only those with their rank."""
+    crashed = {found[1] for line in lines if (found := _RANK.search(line)) and "Traceback (most recent" in line}
+    return {found[1]: line for line in errors if (found := _RANK.search(line)) and found[1] in crashed}
+
+
+def _first_rank_to_fail(output: str) -> str | None:
+    found = _ROOT_CAUSE.search(output)
+    return found[1] if found else None
+
+
+def _signature(line: str) -> str:
+    """Return an error without what precedes it, which is a rank's prefix or a time."""
+    found = _ERROR.search(line)
+    return line[found.start() :] if found else ""
+
+
+def _may_be_secondary(signature: str) -> bool:
+    return bool(_OF_THE_NETWORK.search(signature)) and not _MISTAKE.match(signature)
 
 
 def _shows_any(patterns: tuple[str, ...], output: str) -> bool:

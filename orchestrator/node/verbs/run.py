@@ -8,19 +8,19 @@ import sys
 import time
 from dataclasses import replace
 from shlex import quote
-from typing import List
+from typing import Callable, List, Sequence
 
 from .. import shipping
 from ..convert import dumps, from_json
 from ..protocol import Refusal
 from ..protocol.commands import Environment, Outlet
-from ..protocol.verbs import REPORT_MARK, ProbeRdma, QueueState
+from ..protocol.verbs import REPORT_MARK, ProbeRdma, QueueAddress, QueueState
 from ..rpc.helper import Call, Cancelled
 from ..runtime import processes, shell
 from . import SHIPPED
 
 _MAIN = "from orch_shipped.verbs.probe import main; main()"
-_REPORTS = 3
+STAGES = 3  # open, connect and write
 _LIMIT = 60.0  # for one report; the probe gives up on a driver far sooner, unless it hangs itself
 
 
@@ -36,10 +36,10 @@ class _ProbeProcess:
     def send(self, message: object) -> None:
         self._shell.write(dumps(message) + b"\n")
 
-    def report(self, call: Call) -> list[QueueState]:
+    def report(self, should_stop: Callable[[], bool]) -> list[QueueState]:
         deadline = time.monotonic() + _LIMIT
         while b"\n" not in (rest := self._said[Outlet.STDOUT].partition(REPORT_MARK)[2]):
-            if call.cancelled.is_set():
+            if should_stop():
                 raise Cancelled
             if time.monotonic() > deadline:
                 raise Refusal(f"it gave no answer within {_LIMIT:g} s")
@@ -60,24 +60,48 @@ class _ProbeProcess:
         self._said[outlet] += data
 
 
+class Probe:
+    """Runs a node's side of the probe. A stage raises Refusal if it cannot run, and Cancelled once `should_stop`."""
+
+    def __init__(self, request: ProbeRdma, should_stop: Callable[[], bool]) -> None:
+        self._request = request
+        self._should_stop = should_stop
+        self._is_outside = False
+        self._process = _ProbeProcess(request.environment, request)
+
+    def open(self) -> list[QueueState]:
+        """Open the ports: on the host, if the probe cannot run in the job's container."""
+        try:
+            return self._report()
+        except Refusal:
+            if not self._request.environment.container:
+                raise
+        failed = self._process
+        self._process = _ProbeProcess(Environment(), self._request)
+        self._is_outside = True
+        failed.stop()
+        return self._report()
+
+    def go_on(self, peers: Sequence[QueueAddress | None]) -> list[QueueState]:
+        """Take the next stage, given the other end of each queue."""
+        self._process.send(peers)
+        return self._report()
+
+    def stop(self) -> None:
+        self._process.stop()
+
+    def _report(self) -> list[QueueState]:
+        return [replace(state, outside=self._is_outside) for state in self._process.report(self._should_stop)]
+
+
 def probe(call: Call, request: ProbeRdma) -> None:
     """Lasts until it is cancelled, as peers may still be writing."""
-    environment, outside = request.environment, False
-    process = _ProbeProcess(environment, request)
+    own_side = Probe(request, should_stop=call.cancelled.is_set)
     try:
-        try:
-            states = process.report(call)
-        except Refusal:
-            if not environment.container:
-                raise
-            failed, process, outside = process, _ProbeProcess(Environment(), request), True
-            failed.stop()
-            states = process.report(call)
-        for report in range(1, _REPORTS + 1):
-            call.emit([replace(state, outside=outside) for state in states])
-            peers, _ = call.receive()
-            if report < _REPORTS:
-                process.send(peers)
-                states = process.report(call)
+        call.emit(own_side.open())
+        for _ in range(STAGES - 1):
+            peers, _blob = call.receive()
+            call.emit(own_side.go_on(peers))
+        call.receive()
     finally:
-        process.stop()
+        own_side.stop()
