@@ -1,17 +1,23 @@
+"""`make simulate`: play many seeds, or replay one."""
+
 import argparse
 import gc
 import sys
 import time
 from multiprocessing import Pool
 
-from tests.simulation.play import broken_promise, schedule
+from tests.simulation.edges import simulated
+from tests.simulation.play import play, schedule
+
+_BATCH = 50
 
 
-def outcome(seed):
-    return seed, str(broken_promise(seed) or "")
+def broken_promises(seeds: range) -> list[tuple[int, str]]:
+    with simulated():
+        return [(seed, str(broken)) for seed in seeds if (broken := play(seed))]
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description="Play schedules of faults.")
     parser.add_argument("--seeds", type=int, default=100_000, help="how many")
     parser.add_argument("--first", type=int, default=0)
@@ -19,19 +25,25 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED", help="print this one's schedule")
     options = parser.parse_args()
     if options.replay is not None:
-        print(schedule(options.replay))
+        with simulated():
+            print(schedule(options.replay))
         return 0
-    began, broken = time.monotonic(), []
+
+    began, count = time.monotonic(), 0
+    seeds = range(options.first, options.first + options.seeds)
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+    gc.freeze()
     gc.set_threshold(50_000)
     with Pool(options.workers) as pool:
-        for seed, error in pool.imap(outcome, range(options.first, options.first + options.seeds), 100):
-            if error:
-                broken.append(seed)
+        for found in pool.imap(broken_promises, batches):
+            for seed, error in found:
+                count += 1
                 print(f"seed {seed}: {error}", flush=True)
-    if broken:
-        print(f"\n{schedule(broken[0])}\n\nReplay it with --replay {broken[0]}.")
-    print(f"{options.seeds} schedules in {time.monotonic() - began:.0f} s; {len(broken)} broke a promise.")
-    return 1 if broken else 0
+    print(f"{options.seeds} schedules in {time.monotonic() - began:.0f} s; {count} broke a promise.")
+    if count:
+        print("See what happened with --replay SEED.")
+    return 1 if count else 0
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

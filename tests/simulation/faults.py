@@ -1,252 +1,297 @@
-"""What can go wrong. Each fault is a generator: it breaks something, yields how long for, and mends it."""
+"""What can go wrong. Each fault breaks something, sleeps for as long as that lasts, and mends it."""
 
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
 from math import inf
 
-from orchestrator.run.control import Signal
-from tests.simulation.controller import SimulatedController
+from orchestrator.node.lifecycle.supervisor import Signal
+from orchestrator.node.protocol.pool import Outcome
+from orchestrator.node.protocol.runs import NodeState
+from tests.simulation.cluster import LAPTOPS, Cluster
+from tests.simulation.disk import Folder
+from tests.simulation.laptop import Command, type_down, type_restart, type_status
+from tests.simulation.node import Node
+from tests.simulation.world import Process, sleep
 
-CONTROLLERS = ("up", "restart", "down")  # the name of a command is that of the machine where it is typed
-
-
-def _links(some, others):
-    return [(a, b) for a in some for b in others if a != b]
-
-
-def _impair(table, links, seconds, amount=1):
-    for link in links:
-        table[link] += amount
-    yield seconds
-    for link in links:
-        table[link] -= amount
+Fault = Callable[[Cluster, Node, float], None]
+Link = tuple[str, str]
 
 
-def _both_ways(some, others):
-    return _links(some, others) + _links(others, some)
+def strike(cluster: Cluster, fault: Fault, name: str, seconds: float = 0.0) -> None:
+    """Begin a fault on the node of that name."""
+    cluster.world.log("FAULT", fault.__name__, name, seconds)
+    cluster.promises.faults.add(fault.__name__)
+    cluster.meanwhile(fault, cluster, cluster.nodes[name], seconds)
 
 
-def crash(cluster, node, seconds):
+# The job.
+
+
+def _crash(node: Node, evidence: Outcome) -> None:
     for job in node.jobs:
-        job.do(job.exit, 1)
-    yield 0
+        if job.started_at < inf:
+            job.after(0, job.crash, evidence)
 
 
-def stall(cluster, node, seconds):
-    attempts = [job.attempt for job in node.jobs if job.writes]
+def crash(cluster: Cluster, node: Node, seconds: float) -> None:
+    _crash(node, Outcome(NodeState.UNKNOWN, error_signature=f"RuntimeError {seconds}"))
+
+
+def crash_everywhere(cluster: Cluster, node: Node, seconds: float) -> None:
+    for each in cluster.nodes.values():
+        _crash(each, Outcome(NodeState.UNKNOWN, error_signature="KeyError"))
+
+
+def fail_gpu(cluster: Cluster, node: Node, seconds: float) -> None:
+    node.hardware_faults += 1
+    _crash(node, Outcome(NodeState.UNKNOWN, error_signature="CUDA error", has_gpu_fault=True))
+    sleep(seconds)
+    node.hardware_faults -= 1
+
+
+def stall(cluster: Cluster, node: Node, seconds: float) -> None:
+    attempts = [job.attempt for job in node.jobs if job.attempt.is_training]
     for attempt in attempts:
-        attempt.stalled_since = min(attempt.stalled_since, cluster.world.now)
-    yield seconds
+        attempt.stalled_since = cluster.world.now
+        first = attempt.supervisors[attempt.members[0]]
+        first.after(1.0, first.attempt.review_collectives)
+    sleep(seconds)
     for attempt in attempts:
         attempt.stalled_since = inf
 
 
-def cut_fabric(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds)
-    yield from _impair(cluster.world.blocked, _both_ways([node.name], cluster.nodes), seconds)
+# The network.
 
 
-def cut_one_way(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds)
-    everyone = [*cluster.nodes, *CONTROLLERS[: cluster.world.random.choice([0, 3])]]
-    links = cluster.world.random.choice([_links([node.name], everyone), _links(everyone, [node.name])])
-    yield from _impair(cluster.world.blocked, links, seconds)
+def _links(sources: Iterable[str], targets: Iterable[str]) -> list[Link]:
+    return [(source, target) for source in sources for target in targets if source != target]
 
 
-def partition(cluster, node, seconds):
-    side = {node.name, cluster.world.random.choice(list(cluster.nodes))}
-    rest = [name for name in [*cluster.nodes, *CONTROLLERS[: cluster.world.random.choice([0, 3])]] if name not in side]
-    for name in sorted(side):
-        cluster.promises.disturb(cluster.nodes[name], seconds)
-    yield from _impair(cluster.world.blocked, _both_ways(sorted(side), rest), seconds)
+def _both_ways(some: list[str], others: list[str]) -> list[Link]:
+    return _links(some, others) + _links(others, some)
 
 
-def cut_ssh(cluster, node, seconds):
-    cluster.promises.seconds_out_of_reach += seconds
-    yield from _impair(cluster.world.blocked, _both_ways([node.name], CONTROLLERS), seconds)
+def _impair(table: Counter[Link], links: list[Link], seconds: float, amount: int = 1) -> None:
+    for link in links:
+        table[link] += amount
+    sleep(seconds)
+    for link in links:
+        table[link] -= amount
 
 
-def cut_off(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds * 2)
-    yield from _impair(cluster.world.blocked, _both_ways([node.name], [*cluster.nodes, *CONTROLLERS]), seconds * 2)
+def cut_fabric(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    _impair(cluster.world.blocked, _both_ways([node.name], [*cluster.nodes]), seconds)
 
 
-def cut_off_in_stages(cluster, node, seconds):
-    """Cuts one of the node's two networks, and later the other. Until then, the one that is left renews its lease."""
-    first, second = cluster.world.random.sample([cut_fabric, cut_ssh], k=2)
-    first_stage = seconds + 15
-    second_stage = (cluster.scenario.rules.peer_timeout or 0) + 70  # until a spare has taken over
-    cluster.world.spawn(cluster.outside, first(cluster, node, first_stage + second_stage))
-    yield first_stage
-    yield from second(cluster, node, second_stage)
+def cut_ssh(cluster: Cluster, node: Node, seconds: float) -> None:
+    _impair(cluster.world.blocked, _both_ways([node.name], [*LAPTOPS]), seconds)
 
 
-def lose_packets(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds)
-    yield from _impair(cluster.world.lossy, _both_ways([node.name], [*cluster.nodes, *CONTROLLERS]), seconds)
+def cut_off(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    _impair(cluster.world.blocked, _both_ways([node.name], [*cluster.nodes, *LAPTOPS]), seconds)
 
 
-def delay(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds)
-    links = _links([*cluster.nodes, *CONTROLLERS], [node.name])
-    yield from _impair(cluster.world.delayed, links, seconds, cluster.world.random.choice([1, 4, 16, 32]))
+def cut_everything(cluster: Cluster, node: Node, seconds: float) -> None:
+    """The whole network fails, and the nodes come back one by one."""
+    for each in cluster.nodes.values():
+        cluster.meanwhile(cut_off, cluster, each, seconds + 3 * cluster.world.random.random())
 
 
-def delay_then_cut_off(cluster, node, seconds):
+def cut_one_way(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    others = [*cluster.nodes, *cluster.world.random.choice([(), LAPTOPS])]
+    links = cluster.world.random.choice([_links([node.name], others), _links(others, [node.name])])
+    _impair(cluster.world.blocked, links, seconds)
+
+
+def cut_one_link(cluster: Cluster, node: Node, seconds: float) -> None:
+    other = cluster.world.random.choice([*cluster.nodes])
+    for name in (node.name, other):
+        cluster.promises.disturb(name, seconds)
+    _impair(cluster.world.blocked, _both_ways([node.name], [other]), seconds)
+
+
+def partition(cluster: Cluster, node: Node, seconds: float) -> None:
+    side = [node.name, cluster.world.random.choice([*cluster.nodes])]
+    rest = [name for name in [*cluster.nodes, *cluster.world.random.choice([(), LAPTOPS])] if name not in side]
+    for name in side:
+        cluster.promises.disturb(name, seconds)
+    _impair(cluster.world.blocked, _both_ways(side, rest), seconds)
+
+
+def lose_packets(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    _impair(cluster.world.lossy, _both_ways([node.name], [*cluster.nodes, *LAPTOPS]), seconds)
+
+
+def delay(cluster: Cluster, node: Node, seconds: float) -> None:
+    longest = cluster.world.random.choice([1, 4, 16, 32])
+    cluster.promises.disturb(node.name, seconds + longest)
+    _impair(cluster.world.delayed, _links([*cluster.nodes, *LAPTOPS], [node.name]), seconds, longest)
+
+
+def delay_then_cut_off(cluster: Cluster, node: Node, seconds: float) -> None:
     """Old messages go on arriving after the cut, and prove nothing new."""
-    yield from delay(cluster, node, min(seconds, 3))
-    yield from cut_off(cluster, node, seconds)
+    delay(cluster, node, min(seconds, 3))
+    cut_off(cluster, node, seconds)
 
 
-def _freeze(cluster, processes, seconds):
+# Nodes and supervisors.
+
+
+def freeze_node(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    node.freeze()
+    sleep(seconds)
+    node.thaw()
+
+
+def suspend_node(cluster: Cluster, node: Node, seconds: float) -> None:
+    """Its network comes back later than its processes."""
+    cluster.meanwhile(cut_off, cluster, node, seconds * 1.3)
+    freeze_node(cluster, node, seconds)
+
+
+def freeze_all_nodes(cluster: Cluster, node: Node, seconds: float) -> None:
+    for each in cluster.nodes.values():
+        cluster.meanwhile(freeze_node, cluster, each, seconds + cluster.world.random.random())
+
+
+def _freeze(processes: list[Process], seconds: float) -> None:
     for process in processes:
         process.freeze()
-    yield seconds
+    sleep(seconds)
     for process in processes:
         process.thaw()
 
 
-def freeze_node(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds)
-    yield from _freeze(cluster, [*reversed(node.processes()), node], seconds)
+def freeze_supervisor(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.disturb(node.name, seconds)
+    _freeze([node.supervisor] if node.supervisor else [], seconds)
 
 
-def suspend_node(cluster, node, seconds):
-    """Its network comes back later than its processes."""
-    cluster.world.spawn(cluster.outside, cut_off(cluster, node, seconds))
-    yield from freeze_node(cluster, node, seconds * 1.5)
+def kill_supervisor(cluster: Cluster, node: Node, seconds: float) -> None:
+    if node.supervisor:
+        node.supervisor.end()
 
 
-def freeze_all_nodes(cluster, node, seconds):
+def terminate_supervisor(cluster: Cluster, node: Node, seconds: float) -> None:
+    if node.supervisor:
+        cluster.promises.lose(node.name)
+        node.supervisor.was_terminated = True
+        node.supervisor.after(0, node.supervisor.feed, Signal.TERMINATED)
+
+
+def reboot(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.lose(node.name)
+    node.lose_power()
+    sleep(seconds)
+    node.boot()
+
+
+def reboot_all(cluster: Cluster, node: Node, seconds: float) -> None:
     for each in cluster.nodes.values():
-        cluster.world.spawn(cluster.outside, freeze_node(cluster, each, seconds + cluster.world.random.random()))
-    yield 0
+        cluster.meanwhile(reboot, cluster, each, seconds + 3 * cluster.world.random.random())
 
 
-def freeze_supervisor(cluster, node, seconds):
-    cluster.promises.disturb(node, seconds * 2)
-    for job in node.jobs:
-        job.unsupervised = True
-    yield from _freeze(cluster, [job.driver for job in node.jobs], seconds * 2)
+def die(cluster: Cluster, node: Node, seconds: float) -> None:
+    node.is_dead = True
+    reboot(cluster, node, 0)
 
 
-def kill_supervisor(cluster, node, seconds):
-    cluster.promises.disturb(node, None)
-    for job in node.jobs:
-        job.driver.alive, job.unsupervised = False, True
-    yield 0
+def fill_disk(cluster: Cluster, node: Node, seconds: float) -> None:
+    node.disk.fills += 1
+    sleep(seconds)
+    node.disk.fills -= 1
 
 
-def reboot(cluster, node, seconds):
-    cluster.promises.disturb(node, None)
-    for process in [node, *node.processes()]:
-        process.alive, process.rebooted = False, True
-    for job in node.jobs:
-        node.news[job, "ended"] = cluster.world.now
-    yield seconds
-    node.alive = not cluster.dead.get(node)
+def stall_disk(cluster: Cluster, node: Node, seconds: float) -> None:
+    node.disk.stalls += 1
+    sleep(seconds)
+    node.disk.stalls -= 1
+    node.disk.recovered.notify()
 
 
-def die(cluster, node, seconds):
-    cluster.dead[node] = True
-    yield from reboot(cluster, node, 0)
+def delete_state_dir(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.were_files_deleted = True
+    node.disk.root = Folder()
 
 
-def fill_disk(cluster, node, seconds):
-    node.disk_full += 1
-    yield seconds
-    node.disk_full -= 1
+# The owner's laptop.
 
 
-def delete_state_dir(cluster, node, seconds):
-    node.saved, node.mark, cluster.promises.wiped = {}, 0, True
-    yield 0
-
-
-def controller_offline(cluster, node, seconds):
-    """The nodes come back one by one."""
+def controller_offline(cluster: Cluster, node: Node, seconds: float) -> None:
+    """Its way to the nodes comes back one by one."""
     away = seconds + 12
     for name in cluster.nodes:
-        links, late = _both_ways([name], ["up"]), cluster.world.random.choice([0, 1, 6])
-        cluster.world.spawn(cluster.outside, _impair(cluster.world.blocked, links, away + late))
-    yield 0
+        late = cluster.world.random.choice([0, 1, 6])
+        cluster.meanwhile(_impair, cluster.world.blocked, _both_ways([name], ["owner"]), away + late)
+    sleep(away)
+    cluster.promises.owner_back_at = cluster.world.now
 
 
-def suspend_controller(cluster, node, seconds):
-    yield from _freeze(cluster, cluster.controllers[:1], seconds * 2)
+def suspend_controller(cluster: Cluster, node: Node, seconds: float) -> None:
+    _freeze(list(cluster.laptops["owner"].processes), seconds * 2)
 
 
-def kill_controller(cluster, node, seconds):
-    cluster.controllers[0].end("killed")
-    cluster.controllers[0].alive, cluster.controllers[0].died = False, cluster.world.now
-    yield 0
+def kill_controller(cluster: Cluster, node: Node, seconds: float) -> None:
+    for command in list(cluster.laptops["owner"].processes):
+        command.end()
 
 
-def crash_unattended(cluster, node, seconds):
-    """With the controller dead, asleep or cut off."""
-    away = cluster.world.random.choice([kill_controller, suspend_controller, controller_offline])
-    cluster.promises.faults = cluster.promises.faults - {"crash_unattended"} | {"crash", away.__name__}
-    cluster.world.spawn(cluster.outside, away(cluster, node, seconds / 2))
-    yield cluster.world.random.choice([0, 0.5, 3])
-    yield from crash(cluster, node, 0)
+def detach(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.commands[0].leave.set()
 
 
-def cut_during_restart(cluster, node, seconds):
-    """Fails the job with the controller away, and cuts the node off from the others while they prepare to restart."""
-    seconds += cluster.scenario.rules.stop_grace or 0  # the other nodes may take so long to stop
-    yield from crash_unattended(cluster, node, seconds)
-    yield cluster.world.random.uniform(1, 5)
-    yield from cut_fabric(cluster, node, seconds)
+def ctrl_c(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.has_user_stepped_in = True
+    cluster.commands[0].thread.interrupt()
 
 
-def detach(cluster, node, seconds):
-    cluster.controllers[0].do(cluster.controllers[0].feed, Signal.LEAVE)
-    yield 0
+# Commands.
 
 
-def ctrl_c(cluster, node, seconds):
-    cluster.promises.typed = True
-    cluster.controllers[0].do(cluster.controllers[0].feed, Signal.STOP)
-    yield 0
+def look(cluster: Cluster, node: Node, seconds: float) -> None:
+    """Type `orch status` a few times, on another laptop."""
+    for _ in range(3):
+        Command(cluster.laptops["onlooker"], "status", type_status)
+        sleep(seconds / 3)
 
 
-def _type(cluster, name):
-    """On a machine that knows nothing, or what `up` knows by now."""
-    cluster.promises.typed = True
-    command = SimulatedController(cluster, name, cluster.world.random.choice([{}, cluster.controllers[0].records]))
-    cluster.world.spawn(command, getattr(command, name)())
+def down(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.has_user_stepped_in = True
+    Command(cluster.laptops[cluster.world.random.choice(["owner", "third"])], "down", type_down)
 
 
-def down(cluster, node, seconds):
-    _type(cluster, "down")
-    yield 0
+def restart(cluster: Cluster, node: Node, seconds: float) -> None:
+    cluster.promises.has_user_stepped_in = True
+    Command(cluster.laptops[cluster.world.random.choice(["owner", "second", "third"])], "restart", type_restart)
 
 
-def restart(cluster, node, seconds):
-    _type(cluster, "restart")
-    yield 0
-
-
-def down_after_restart(cluster, node, seconds):
+def down_after_restart(cluster: Cluster, node: Node, seconds: float) -> None:
     """The `down` meets the marks of the `restart`, whose machine's clock may be ahead."""
-    _type(cluster, "restart")
-    yield seconds / 2
-    _type(cluster, "down")
+    restart(cluster, node, 0)
+    sleep(seconds / 4)
+    down(cluster, node, 0)
 
 
-def two_restarts(cluster, node, seconds):
-    _type(cluster, "restart")
-    yield seconds / 20
-    _type(cluster, "restart")
+def two_restarts(cluster: Cluster, node: Node, seconds: float) -> None:
+    restart(cluster, node, 0)
+    sleep(seconds / 20)
+    restart(cluster, node, 0)
 
 
-FAULTS = {
-    **dict.fromkeys([crash, crash_unattended, cut_off, down], 4),
-    **dict.fromkeys([cut_fabric, cut_ssh, freeze_node, suspend_node, controller_offline, restart], 2),
-    **dict.fromkeys(
-        [cut_one_way, partition, lose_packets, delay, freeze_all_nodes, freeze_supervisor, two_restarts], 1
-    ),
-    **dict.fromkeys([kill_supervisor, reboot, die, fill_disk, suspend_controller, kill_controller, detach, stall], 1),
-    **dict.fromkeys([cut_during_restart, delay_then_cut_off], 2),
-    cut_off_in_stages: 4,
-    down_after_restart: 1,
-    **dict.fromkeys([delete_state_dir, ctrl_c], 0.5),
+FAULTS: dict[Fault, float] = {
+    **dict.fromkeys([crash, cut_off], 6),
+    **dict.fromkeys([reboot, die, look], 4),
+    **dict.fromkeys([cut_fabric, partition, freeze_node, suspend_node, controller_offline, down, restart], 2),
+    **dict.fromkeys([crash_everywhere, fail_gpu, stall, cut_ssh, cut_everything, cut_one_way, cut_one_link], 1),
+    **dict.fromkeys([lose_packets, delay, delay_then_cut_off, freeze_all_nodes, freeze_supervisor], 1),
+    **dict.fromkeys([kill_supervisor, terminate_supervisor, reboot_all, fill_disk, suspend_controller], 1),
+    **dict.fromkeys([kill_controller, detach, two_restarts, down_after_restart], 1),
+    **dict.fromkeys([stall_disk, delete_state_dir, ctrl_c], 0.5),
 }

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from orchestrator.node.lifecycle import turns
 from orchestrator.node.protocol.runs import Occupancy, Ticket
-from orchestrator.node.supervise import turns
 from orchestrator.run import fencing, sharing
-from tests.simulation.invariants import Broken
-from tests.simulation.world import Machine, World
+from tests.simulation.world import Broken, Machine, Process, World, sleep
 
 TICKET_SECONDS, SERVED_BY = 60.0, 600.0
 
@@ -23,11 +22,11 @@ class GpuNode:
         return Occupancy(dict(self.claims), [ticket for ticket, until in self.tickets.values() if now < until])
 
 
-class Waiter(Machine):
+class Waiter(Process):
     """The controller of one `orch up --queue`."""
 
     def __init__(self, cluster, name):
-        super().__init__(cluster.world, name)
+        super().__init__(Machine(cluster.world, name))
         chance, self.cluster, self.nodes = self.world.random, cluster, cluster.nodes
         names = chance.sample(list(self.nodes), chance.randint(1, len(self.nodes)))
         size = chance.choice([len(names), chance.randint(1, len(names))])
@@ -43,40 +42,40 @@ class Waiter(Machine):
     def _stand(self, arrival, waited_on):
         seen = {}
         for name in (*self.want.members, *self.want.spares):
-            yield self._lag()
+            sleep(self._lag())
             ticket = Ticket(arrival, self.name, waited_on.get(name, ()))
             self.nodes[name].tickets[self.name] = ticket, self.world.now + TICKET_SECONDS
             seen[name] = self.nodes[name].occupancy(self.world.now)
         return seen
 
     def _claim(self, node, indexes, arrival):
-        yield self._lag()
+        sleep(self._lag())
         if turns.ahead(node.occupancy(self.world.now), self.name, arrival, indexes):
             return False
-        yield self._lag() / 10
+        sleep(self._lag() / 10)
         node.claims[self.name] = indexes
-        yield self._lag() / 10
+        sleep(self._lag() / 10)
         return not turns.holders(node.occupancy(self.world.now), self.name, indexes)
 
     def wait(self):
         self.came = self.world.now
-        seen = yield from self._stand(0, {})
+        seen = self._stand(0, {})
         arrivals = (ticket.arrival for here in seen.values() for ticket in here.tickets)
-        arrival = fencing.new_generation(arrivals, self.wall_time(), self.world.random.random())
+        arrival = fencing.new_generation(arrivals, self.machine.wall_time(), self.world.random.random())
         want = sharing.Want(**{**vars(self.want), "arrival": arrival})
         while True:
-            seen = yield from self._stand(arrival, self.waited_on)
+            seen = self._stand(arrival, self.waited_on)
             self.in_line_since = self.in_line_since or self.world.now
             shares = sharing.allot(want, self.waited_on, seen) or {}
             for name, indexes in shares.items():
-                if not (yield from self._claim(self.nodes[name], indexes, arrival)):
+                if not self._claim(self.nodes[name], indexes, arrival):
                     break
             else:
                 if shares:
                     return self._start(shares)
             for node in self.nodes.values():
                 node.claims.pop(self.name, None)
-            yield 0.5 + self.world.random.random()
+            sleep(0.5 + self.world.random.random())
 
     def _start(self, shares):
         self.world.log(self.name, "starts on", shares)
@@ -94,7 +93,7 @@ class Waiter(Machine):
     def kill(self):
         """Its helpers go, with all that they hold. A supervisor stays."""
         self.world.log(self.name, "is killed")
-        self.alive = False
+        self.end()
         for node in self.nodes.values():
             node.tickets.pop(self.name, None)
             if self.name not in node.users:
@@ -120,12 +119,15 @@ class QueuedCluster:
         for waiter in self.waiters:
             world.log(waiter.want)
             moment = chance.choice([0, 0, 12]) * chance.random()
-            world.after(moment, waiter.do, world.spawn, waiter, waiter.wait())
+            world.after(moment, waiter.start_thread, waiter.wait)
             for fault in chance.choice([[], [], [], [waiter.kill], [waiter.suspend]]):
                 world.after(moment + chance.choice([1, 10]) * chance.random(), fault)
-        world.run(SERVED_BY)
+        try:
+            world.run(SERVED_BY)
+        finally:
+            world.close()
         for waiter in self.waiters:
-            if waiter.alive and waiter.started is None:
+            if waiter.is_alive and waiter.started is None:
                 raise Broken("served", f"{waiter.name} never starts")
 
     def on_start(self, waiter, shares):
@@ -134,6 +136,6 @@ class QueuedCluster:
                 if set(used) & set(indexes):
                     raise Broken("once", f"{waiter.name} and {other} have the same GPU of {name}")
             for other in self.waiters:
-                waits = other.alive and other.started is None and not other.disturbed and other.in_line_since
+                waits = other.is_alive and other.started is None and not other.disturbed and other.in_line_since
                 if waits and other.in_line_since < waiter.came and set(other.waited_on.get(name, ())) & set(indexes):
                     raise Broken("order", f"{waiter.name} passes {other.name} on {name}")

@@ -1,118 +1,157 @@
-"""One schedule, from its seed: a cluster, a job, and up to five faults, which may overlap."""
+"""What a seed chooses: a cluster, a job and its faults; and a queue of runs."""
 
+from __future__ import annotations
+
+import random
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 
 from orchestrator.inventory.model import Job
-from orchestrator.node.protocol.runs import Rules
-from tests.simulation.controller import SimulatedController
-from tests.simulation.faults import FAULTS
+from orchestrator.node.protocol.pool import Phase
+from tests.simulation import faults
+from tests.simulation.cluster import Cluster, Scenario
 from tests.simulation.gpu_queue import QueuedCluster
-from tests.simulation.node import SimulatedNode
-from tests.simulation.progress import check_progress
-from tests.simulation.promises import Promises
-from tests.simulation.world import Machine, World
+from tests.simulation.world import Broken, sleep
 
-SETTLED_BY = 700.0
-SETTLED_BY_WITH_DEFAULTS = 4000.0
-FAULT_SECONDS = [0.5, 2, 5, 8, 14, 24, 40]
-FAULT_SECONDS_WITH_DEFAULTS = [2, 14, 45, 100, 200, 400]
-
-
-@dataclass
-class Scenario:
-    size: int
-    spares: int
-    restarts: int
-    rules: Rules
-    length: float  # of the job
-    setup: float  # the longest
-    chatty: float  # the share of nodes that print
-    unready: float  # the chance that one cannot arm
-    fails_fast: bool  # a connection that is blocked fails at once, and does not time out
-    has_gpus: bool = False
-    copies: bool = False  # checkpoints
+_SHARE_WITH_DEFAULTS = 0.03  # minutes of beats are slow to play
+_SHARE_PLAYED_TWICE = 0.08
+_SECONDS = [0.5, 2, 5, 8, 14, 24, 40, 70]
+_SECONDS_WITH_DEFAULTS = [2, 14, 45, 100, 200, 400]
+_SHORT_PHASES = [Phase.ARMING, Phase.STOPPING, Phase.FENCING, Phase.CHECKING, Phase.CANVASSING, Phase.PROPOSING]
+_NEED_NO_CONTROLLER = [faults.crash, faults.crash, faults.crash_everywhere, faults.fail_gpu, faults.die, faults.die]
 
 
-class SimulatedCluster:
-    def __init__(self, seed, trace=False):
-        self.world = world = World(seed, trace)
-        pick = world.random.choice
-        rules = Rules(
-            pick([6, 6, 6, 6, 9, 14, None]),
-            pick([None] * 5 + [8]),
-            pick([1, 1, 4, Job.stop_grace, Job.stop_grace, None]),
+@dataclass(frozen=True)
+class Strike:
+    fault: faults.Fault
+    node: str
+    seconds: float
+    pause: float  # before it
+    phase: Phase | None  # it waits for some coordinator to get there, a moment too short for chance to find
+
+
+def draw_scenario(chance: random.Random) -> Scenario:
+    pick = chance.choice
+    job = Job(
+        command="train",
+        restarts=pick([0, 1, 1, 2, 3, 3]),
+        peer_timeout=pick([6, 6, 6, 9, 14, 14, 14, 14, 14, 14, 14, None]),
+        hang_timeout=pick([None] * 5 + [8]),
+        stop_grace=pick([1, 1, 1, 4, 4, 4, Job.stop_grace, Job.stop_grace, None]),
+        time_limit=pick([None] * 7 + [12]),
+        collective_timeout=pick([None, 5]),
+    )
+    length = pick([3, 10, 16, 16, 30])
+    if chance.random() < _SHARE_WITH_DEFAULTS:
+        job = Job(command="train", restarts=job.restarts)
+        length = pick([30, 100])
+    return Scenario(
+        size=pick([1, 2, 2, 2, 3, 3, 3, 4]),
+        spares=pick([0, 1, 1, 2]),
+        job=job,
+        is_watched=pick([False, True]),
+        is_probed=chance.random() > 0.05,
+        length=length,
+        setup=pick([0.1, 1, 8]),
+        check_takes=pick([0.1, 0.1, 3]),
+        takes_to_stop=pick([0.2, 0.2, 3, 3 if job.stop_grace is None else inf]),
+        coupling=pick(["none", "waits", "notices"]),
+        chatty=pick([0, 0.5, 1]),
+        unready=pick([0] * 12 + [0.3]),
+        fails_fast=pick([False, True]),
+    )
+
+
+def draw_strikes(chance: random.Random, scenario: Scenario) -> list[Strike]:
+    members = [f"node{rank}" for rank in range(scenario.size)]
+    names = ["node0", *members, *members, *(f"spare{index}" for index in range(scenario.spares))]
+    has_defaults = scenario.job.peer_timeout == Job.peer_timeout
+    strikes = []
+    for fault in chance.choices(list(faults.FAULTS), list(faults.FAULTS.values()), k=chance.randint(1, 5)):
+        strike = Strike(
+            fault=fault,
+            node=chance.choice(names),
+            seconds=chance.choice(_SECONDS_WITH_DEFAULTS if has_defaults else _SECONDS),
+            pause=chance.random() * (chance.choice([0, 0.3, 2, 6, 14]) if strikes else min(scenario.length, 10) + 2),
+            phase=chance.choice(_SHORT_PHASES) if strikes and chance.random() < 0.35 else None,
         )
-        rules = replace(rules, time_limit=pick([None] * 5 + [12]))
-        job = pick([3, 10, 16, 30]), pick([0.1, 1, 8]), pick([0, 0.5, 1]), pick([0] * 9 + [0.3])
-        self.scenario = scenario = Scenario(
-            pick([1, 2, 2, 3, 3, 3, 4]), pick([0, 1, 1, 2]), pick([0, 1, 1, 2]), rules, *job, pick([False, True])
-        )
-        if pick([False, True]):  # a long job that can be restarted: most of the rules are about those
-            scenario.spares, scenario.restarts, scenario.length = pick([1, 2]), pick([1, 3]), pick([30, 60, 90])
-        self.has_defaults = world.random.random() < 0.08  # seldom, since minutes of beats are slow to play
-        if self.has_defaults:
-            rules = Rules(peer_timeout=Job.peer_timeout, hang_timeout=Job.hang_timeout, stop_grace=Job.stop_grace)
-            scenario.length = pick([30, 450])
-        scenario.has_gpus, scenario.copies = pick([False, True, True]), pick([False, True])
-        scenario.rules = replace(rules, notifies=pick([False, True]), collective_timeout=pick([None, 5]))
-        self.promises, self.outside = Promises(world, scenario), Machine(world, "outside")
-        self.active = [f"node{rank}" for rank in range(scenario.size)]
-        self.spares = [f"spare{number}" for number in range(scenario.spares)]
-        self.nodes = {
-            name: SimulatedNode(world, name, scenario, self.promises, on_armed=self._on_armed)
-            for name in self.active + self.spares
-        }
-        self._faults_at_go = []
-        self.controllers, self.dead = [], {}
-
-    def play(self):
-        world, chance = self.world, self.world.random
-        world.log(self.scenario)
-        SimulatedController(self, "up").up()
-        moment = chance.uniform(0, min(self.scenario.length, 10) + 1)
-        durations = FAULT_SECONDS_WITH_DEFAULTS if self.has_defaults else FAULT_SECONDS
-        for fault in chance.choices(list(FAULTS), list(FAULTS.values()), k=chance.randint(1, 5)):
-            node = self.nodes[chance.choice(self.active * 2 + self.spares)]
-            seconds = chance.choice(durations)
-            if chance.random() < 0.1:
-                self._faults_at_go.append((fault, node, seconds))
-            else:
-                world.after(moment, self._begin, fault, node, seconds)
-            moment += chance.choice([0, 0.3, 2, 6, 14]) * chance.random()
-        world.run(SETTLED_BY_WITH_DEFAULTS if self.has_defaults else SETTLED_BY, check=self.promises.invariants.check)
-        self.promises.at_the_end(self)
-        check_progress(self)
-
-    def _on_armed(self, attempt):
-        """Lets some faults fall between arming and "go", a moment too short for chance to find."""
-        if all(name in attempt.jobs and attempt.jobs[name].armed for name in attempt.names):
-            for fault, node, seconds in self._faults_at_go:
-                self.world.after(self.world.random.uniform(0, 0.02), self._begin, fault, node, seconds)
-            self._faults_at_go = []
-
-    def _begin(self, fault, node, seconds):
-        self.world.log("FAULT", fault.__name__, node.name, seconds)
-        self.promises.faults.add(fault.__name__)
-        self.world.spawn(self.outside, fault(self, node, seconds))
+        strikes.append(strike)
+    return strikes
 
 
-def broken_promise(seed):
-    """Each seed gives one run under faults, and a queue of runs."""
+def storm(strikes: list[Strike], cluster: Cluster) -> None:
+    """Let faults strike that may overlap."""
+    for strike in strikes:
+        if strike.phase:
+            cluster.wait_for_phase(strike.phase, patience=40.0)
+            sleep(cluster.world.random.random() * 0.02)
+        else:
+            sleep(strike.pause)
+        faults.strike(cluster, strike.fault, strike.node, strike.seconds)
+
+
+def one_by_one(ranks_and_faults: list[tuple[int, faults.Fault]], cluster: Cluster) -> None:
+    """Let each fault strike an attempt that has been training for a while."""
+    for rank, fault in ranks_and_faults:
+        attempt = cluster.wait_for_training()
+        if attempt:
+            sleep(4.0)
+            faults.strike(cluster, fault, attempt.members[rank], 1000.0)
+            sleep(1.0)
+
+
+def play_watched_and_not(seed: int, scenario: Scenario, chance: random.Random, on_cluster: Callable) -> None:
+    """P10: the same faults lead to the same attempts and notifications, whether or not anyone watches."""
+    job = replace(scenario.job, peer_timeout=scenario.job.peer_timeout or 6, time_limit=None, hang_timeout=None)
+    scenario = replace(scenario, job=job, length=10.0, unready=0.0, coupling="waits", chatty=1.0)
+    script = [(chance.randrange(scenario.size), chance.choice(_NEED_NO_CONTROLLER)) for _ in range(chance.randint(1, 4))]
+    stories = []
+    for is_watched in (True, False):
+        cluster = on_cluster(replace(scenario, is_watched=is_watched), seed)
+        cluster.play(partial(one_by_one, script))
+        (launch,) = cluster.promises.launches.values()
+        attempts = [attempt.members for attempt in launch.attempts]
+        stories.append((attempts, [(each.event, each.state) for each in launch.notifications]))
+    if stories[0] != stories[1]:
+        raise Broken("P10", f"watched, the run goes {stories[0]}, and unwatched {stories[1]}")
+
+
+def play(seed: int, trace: list[str] | None = None) -> Broken | None:
+    """Play a seed's schedule, within `edges.simulated()`. Returns the promise that it breaks, if any."""
+    worlds = []
+
+    def new_cluster(scenario: Scenario, seed: int) -> Cluster:
+        cluster = Cluster(scenario, seed, trace=trace is not None)
+        worlds.append(cluster.world)
+        return cluster
+
+    chance = random.Random(seed)
+    scenario = draw_scenario(chance)
     try:
-        SimulatedCluster(seed).play()
-        QueuedCluster(seed).play()
-    except AssertionError as error:
-        return error
+        if chance.random() < _SHARE_PLAYED_TWICE:
+            play_watched_and_not(seed, scenario, chance, new_cluster)
+        else:
+            new_cluster(scenario, seed).play(partial(storm, draw_strikes(chance, scenario)))
+        queue = QueuedCluster(seed, trace=trace is not None)
+        worlds.append(queue.world)
+        queue.play()
+    except Broken as broken:
+        return broken
+    except Exception as error:
+        worlds[-1].log(traceback.format_exc())
+        return Broken("error", repr(error))
+    finally:
+        if trace is not None:
+            trace += [line for world in worlds for line in world.trace]
     return None
 
 
-def schedule(seed):
-    """All that happened, for a person."""
-    lines = []
-    for cluster in (SimulatedCluster(seed, trace=True), QueuedCluster(seed, trace=True)):
-        try:
-            cluster.play()
-        except AssertionError as error:
-            cluster.world.log("BROKEN", error)
-        lines += cluster.world.trace
+def schedule(seed: int) -> str:
+    """Return all that happened under a seed, for a person."""
+    lines: list[str] = []
+    if broken := play(seed, lines):
+        lines.append(f"BROKEN {broken}")
     return "\n".join(lines)

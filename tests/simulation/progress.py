@@ -1,95 +1,123 @@
-"""What must have happened by the end of a schedule. A run that does nothing breaks no other promise.
+"""P11: a run that can go on does, within a bound. A run that does nothing breaks no other promise."""
 
-Like the invariants, these checks read only the simulated world.
-"""
+from __future__ import annotations
 
-from orchestrator.node.protocol.runs import Reason
-from tests.simulation.invariants import Broken
+from math import inf
+from typing import Any
 
-_JOB_FAULTS = {"crash", "stall"}
-_CONTROLLER_FAULTS = {"detach", "kill_controller", "suspend_controller", "controller_offline"}
-_LASTING_FAULTS = {"die", "reboot", "kill_supervisor", "fill_disk", "delete_state_dir"}
-_SHORTEST_PATIENCE = 15.0  # orch waits at least so long for a node before it gives up a restart
-_SAVING_STACKS = 30.0
-_TO_RESTART = 20.0  # to judge, to wait for a controller that may be away, to connect and to arm
+from orchestrator.node.protocol.pool import Result
+from tests.simulation.job import TrueAttempt
+from tests.simulation.world import Broken
 
-
-def check_progress(cluster):
-    """Checks every rule, unless a person has stepped in."""
-    promises = cluster.promises
-    if promises.typed:
-        return
-    only_jobs_fail = promises.faults <= _JOB_FAULTS and not cluster.scenario.unready
-    if only_jobs_fail:
-        check_run_starts(promises.attempts)
-    for attempt in promises.attempts:
-        check_nobody_calls_it_off(attempt)
-        if only_jobs_fail or _is_restart_owed(cluster, attempt):
-            check_attempt_ends(attempt)
-            check_failure_is_restarted(cluster, attempt)
-        if only_jobs_fail:
-            check_restart_is_prompt(cluster, attempt)
+_MARGIN = 25.0  # to take over, to hear every node, to agree and to arm
+_TO_TAKE_BACK = 25.0
+_SAVING_STACKS = 3.0
 
 
-def _is_restart_owed(cluster, attempt):
-    """True if the attempt started everywhere, and someone who could restart it had every node within reach."""
-    promises = cluster.promises
-    if not attempt.has_started_everywhere() or promises.faults & _LASTING_FAULTS:
-        return False
-    if promises.faults <= _JOB_FAULTS | _CONTROLLER_FAULTS:
-        return attempt.controller.alive or attempt.controller.died < attempt.failed
-    was_attended = not promises.faults & _CONTROLLER_FAULTS
-    return was_attended and promises.seconds_out_of_reach < _SHORTEST_PATIENCE
+class Progress:
+    def __init__(self, cluster: Any) -> None:
+        self._cluster = cluster
+        self._promises = cluster.promises
+        self._world = cluster.world
+        self._attempt: TrueAttempt | None = None
+        self._owed_since = inf  # since when the run could go on, and does not
+        self._hindered_at = -inf  # when it last could not
+        self._has_given_up = False
 
+    def look(self) -> None:
+        """Check the run as it stands. The cluster calls this every second."""
+        promises, now = self._promises, self._world.now
+        if not promises.attempts or promises.has_user_stepped_in or promises.were_files_deleted or self._has_given_up:
+            return
+        attempt = max(promises.attempts, key=lambda each: each.number)
+        if attempt is not self._attempt:
+            self._attempt = attempt
+            self._owed_since = inf
 
-def check_run_starts(attempts):
-    """The first attempt starts on every node, unless it crashes first, if nothing but the job fails."""
-    if not attempts or not (attempts[0].has_started_everywhere() or attempts[0].has_crashed()):
-        raise Broken("progress", "the run never starts")
+        can_go_on = self._can_go_on(attempt)
+        if not can_go_on:
+            self._hindered_at = now
+        if can_go_on and self._is_restart_owed(attempt):
+            self._owed_since = min(self._owed_since, now)
+        else:
+            self._owed_since = inf
+        if now - self._owed_since > self._bound(attempt):
+            raise Broken("P11", f"the run has been able to go on from {attempt} since {self._owed_since:.0f}")
+        self._check_giving_up(attempt)
 
+    def _is_restart_owed(self, attempt: TrueAttempt) -> bool:
+        """True if the attempt has yet to start, or has failed with a restart left."""
+        if attempt.has_succeeded or (attempt.cause and attempt.cause.on_purpose):
+            return False
+        has_lost_job = any(not job.is_alive and not job.has_finished for job in attempt.jobs.values())
+        if attempt.cause or has_lost_job:
+            return attempt.record.restarts_left > 0 and not self._was_launch_refused(attempt)
+        return attempt.all_started_at == inf and all(self._has_own_supervisor(attempt, name) for name in attempt.members)
 
-def check_nobody_calls_it_off(attempt):
-    """No attempt ends as by `down` unless somebody has typed a command."""
-    if attempt.cause and attempt.cause.kind is Reason.DOWN:
-        raise Broken("progress", f"{attempt} is called off, though nobody typed anything")
+    @staticmethod
+    def _was_launch_refused(attempt: TrueAttempt) -> bool:
+        return attempt.record.restarts_made == 0 and attempt.all_started_at == inf
 
+    def _bound(self, attempt: TrueAttempt) -> float:
+        rules, scenario = attempt.launch.rules, self._cluster.scenario
+        stopping = min(rules.grace, scenario.takes_to_stop) + _SAVING_STACKS
+        pause = min(2.0**attempt.record.restarts_made, 60.0)
+        bound = stopping + pause + scenario.check_takes + scenario.setup + _MARGIN
+        if not all(self._has_own_supervisor(attempt, name) for name in attempt.members):
+            bound += max(rules.replace_after, 15.0) + rules.grace + _TO_TAKE_BACK
+        return bound
 
-def check_attempt_ends(attempt):
-    """An attempt that nothing stops finishes on every node, and one that is stopped leaves no job."""
-    if not attempt.cause and not attempt.has_finished_everywhere():
-        raise Broken("progress", f"{attempt} was left alone, and did not finish")
-    if any(job.alive for job in attempt.jobs.values()):
-        raise Broken("progress", f"{attempt} never ends")
+    def _can_go_on(self, attempt: TrueAttempt) -> bool:
+        """True while enough sound nodes reach each other, and can be sure that the attempt has ended on the others."""
+        cluster, record, rules = self._cluster, attempt.record, attempt.launch.rules
+        if self._world.now < self._promises.disturbed_until or not self._is_introduced(attempt):
+            return False
+        present = [name for name in attempt.launch.pool if self._takes_part(attempt, cluster.nodes[name])]
+        fit = [name for name in present if not cluster.nodes[name].hardware_faults]
+        members = [name for name in present if name in record.members]
+        voters = [name for name in present if name in record.voters]
+        has_quorum = len(members) == len(record.members) or (bool(members) and 2 * len(voters) > len(record.voters))
+        if len(fit) < len(record.members) or not has_quorum:
+            return False
+        if any(node.disk.fills or node.disk.stalls for node in cluster.nodes.values()):
+            return False
+        if len(members) == len(record.members):
+            return True
+        witnesses = [name for name in members if self._has_own_supervisor(attempt, name)]
+        witnesses = [name for name in witnesses if name not in attempt.jobs or not attempt.jobs[name].has_finished]
+        return bool(witnesses) and rules.is_network_proved and rules.replace_after + rules.grace < inf
 
+    def _is_introduced(self, attempt: TrueAttempt) -> bool:
+        """True once the run needs no controller."""
+        return attempt.launch.attempts[0].started_at < inf or self._reaches(None)
 
-def _next_attempt(cluster, attempt):
-    return next((later for later in cluster.promises.attempts if later.number > attempt.number), None)
+    def _takes_part(self, attempt: TrueAttempt, node: Any) -> bool:
+        """True if the node has a supervisor that knows the others, or if a controller can give it one."""
+        driver = node.supervisor
+        if driver and driver.is_alive and driver.is_introduced:
+            return not driver.was_terminated
+        return node.is_on and not node.jobs and self._reaches(node.name)
 
+    def _reaches(self, name: str | None) -> bool:
+        """True if the owner's controller reaches this node, or with None all nodes."""
+        if not any(command.is_following and not command.freezes for command in self._cluster.laptops["owner"].processes):
+            return False
+        names = [name] if name else list(self._cluster.nodes)
+        return not any(self._world.blocked["owner", each] or self._world.blocked[each, "owner"] for each in names)
 
-def check_failure_is_restarted(cluster, attempt):
-    """A failed attempt with restarts left is followed by one that starts on every node, or fails in its turn."""
-    if not attempt.cause or attempt.cause.on_purpose or attempt.has_finished_everywhere():
-        return
-    was_refused = attempt.number == 1 and not any(job.started for job in attempt.jobs.values())
-    if was_refused or attempt.number > cluster.scenario.restarts:
-        return
-    following = _next_attempt(cluster, attempt)
-    if not following:
-        raise Broken("progress", f"{attempt} failed with restarts left, and is not restarted")
-    if not following.has_started_everywhere() and not following.cause:
-        raise Broken("progress", f"{following} never starts")
+    def _has_own_supervisor(self, attempt: TrueAttempt, name: str) -> bool:
+        """True if the supervisor that was to arm the attempt is still there."""
+        driver = attempt.supervisors.get(name)
+        return driver is not None and driver.is_alive and not driver.was_terminated
 
-
-def check_restart_is_prompt(cluster, attempt):
-    """The next attempt starts within `stop_grace`, the pause, `setup` and a margin, if nothing but the job fails."""
-    scenario = cluster.scenario
-    following = _next_attempt(cluster, attempt)
-    if not following or not following.has_started_everywhere():
-        return
-    pause = min(2.0 ** (attempt.number - 1), 60.0)
-    allowed = (scenario.rules.stop_grace or 0) + pause + scenario.setup + _TO_RESTART
-    if attempt.cause.kind is Reason.HANG:
-        allowed += _SAVING_STACKS
-    took = max(job.started for job in following.jobs.values()) - attempt.failed
-    if took > allowed:
-        raise Broken("progress", f"{following} starts {took:.0f} s after the failure")
+    def _check_giving_up(self, attempt: TrueAttempt) -> None:
+        """A node gives up a run with restarts left only for the job's own faults, or after it has waited in vain."""
+        for node in self._cluster.nodes.values():
+            ending = node.supervisor.supervisor.state.ending if node.supervisor else None
+            if ending and ending.result in (Result.FAILED, Result.UNKNOWN) and node.supervisor.is_introduced:
+                self._has_given_up = True
+                is_hopeless = ending.reason.startswith(("three attempts", "every node", "its time_limit"))
+                if is_hopeless or not self._is_restart_owed(attempt):
+                    return
+                if self._world.now - self._hindered_at > _MARGIN or self._hindered_at < attempt.created:
+                    raise Broken("P11", f"{node.name} gives up a run that can go on: {ending}")

@@ -1,237 +1,286 @@
-"""The promises of docs/runs.md, with their limits, checked against the truth at every event that could break one."""
+"""What must never happen, checked at every event that could bring it about. The numbers are those of docs/runs.md.
 
+The checks read the simulated truth: jobs, signals, disks and the messages that have arrived.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
-from orchestrator.node.protocol.runs import DOWN, FINAL, SILENT_AFTER, Reason
-from orchestrator.run import states
-from tests.simulation.invariants import AN_INSTANT, CLOCK_DRIFT, Broken, Invariants, lease_end, oldest_news
+from orchestrator.node.lifecycle.notifications import Notify
+from orchestrator.node.protocol.pool import Record
+from orchestrator.node.protocol.rules import Rules
+from orchestrator.node.protocol.runs import FINAL, Cause, NodeState, Reason, Report
+from orchestrator.run.control import Control, Phase
+from orchestrator.run.status import Status
+from tests.simulation.job import Job, TrueAttempt
+from tests.simulation.world import AN_INSTANT, CLOCK_DRIFT, Broken
 
-_NEWS_TAKES = 2.0  # for the gang to learn that a node has finished
-_LEASE_SLACK = 4.5  # of `peer_timeout`, at most this much passes with the network whole: proofs take their time too
-_UNNOTICED_FREEZE = 2.5  # a process cannot tell so short a freeze from its own sleep between beats
-_LEASE_TO_START = 3.0
-_USUAL = {"crash", "stall", "detach", "down", "ctrl_c", "fill_disk"}  # none of these may cost or repeat a notification
+_NEWS_TAKES = 4.0  # from one node to all others, with the network whole
+_FINAL_STATES = ("succeeded", "failed", "stopped")
+
+
+@dataclass
+class Launch:
+    """An `up` or a `restart` that has come as far as enrolling the nodes."""
+
+    name: str
+    command: Any
+    rules: Rules
+    pool: tuple[str, ...]
+    attempts: list[TrueAttempt] = field(default_factory=list)
+    notifications: list[Notify] = field(default_factory=list)
+    is_refused: bool = False  # the user was told that nothing has started
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """A time in which other nodes may not hear this one."""
+
+    node: str
+    start: float
+    end: float
 
 
 class Promises:
-    def __init__(self, world, scenario):
-        self.world = world
-        self.scenario = scenario
-        self.invariants = Invariants(world, scenario, self)
-        self._posted_by_a_node = set()
+    def __init__(self, cluster: Any) -> None:
+        self.launches: dict[int, Launch] = {}  # by generation
+        self.attempts: list[TrueAttempt] = []
+        self.faults: set[str] = set()  # the names of those that have struck
+        self.disturbances: list[Disturbance] = []
+        self.losses: list[tuple[str, float]] = []  # when a node's supervisor was killed, or told to end
         self.disturbed_until = -inf
-        self.seconds_out_of_reach = 0.0  # the sum, over all faults that hide a node from the others or from SSH
-        self.attempts = []
-        self.typed = self.wiped = False
-        self.faults, self.posts = set(), []
-        self._disturbances, self._downs, self._succeeded = [], [], set()
+        self.has_user_stepped_in = False
+        self.were_files_deleted = False
+        self.owner_back_at = -inf  # when the owner's laptop last woke up or came back online
+        self.final_readings: list[tuple[Any, Status]] = []
+        self._cluster = cluster
+        self._world = cluster.world
+        self._downs: list[Any] = []  # those that have exited with 0
 
-    def disturb(self, node, seconds):
-        """The others may not hear this node for a while; None is for as long as its present attempts last."""
-        seconds = inf if seconds is None else seconds
-        self._disturbances.append((node.name, self.world.now, self.world.now + seconds))
-        self.disturbed_until = max(self.disturbed_until, self.world.now + seconds)
-        self.seconds_out_of_reach += seconds
+    def disturb(self, node: str, seconds: float) -> None:
+        now = self._world.now
+        self.disturbances.append(Disturbance(node, now, now + seconds))
+        self.disturbed_until = max(self.disturbed_until, now + seconds)
 
-    def attempts_before(self, attempt):
-        """Returns the earlier attempts of the same `up` or `restart`, whoever made them."""
-        return [
-            other for other in self.attempts if other.controller is attempt.controller and other.number < attempt.number
-        ]
+    def lose(self, node: str) -> None:
+        self.losses.append((node, self._world.now))
 
-    def _count_attempt(self, attempt):
-        """An `up` or `restart` leads to at most `restarts` further attempts, whoever makes them."""
-        self.attempts.append(attempt)
-        if len(self.attempts_before(attempt)) > self.scenario.restarts:
-            raise Broken("restarts", f"{attempt} is one too many")
+    # Making attempts.
 
-    def on_launch(self, attempt):
-        self._count_attempt(attempt)
-        if attempt.controller in self._succeeded:
-            raise Broken("P8", f"{attempt} follows a success that its controller had seen")
+    def on_launch(self, command: Any, rules: Rules) -> None:
+        name = f"{command.verb} {len(self.launches) + 1}"
+        self.launches[command.pool.generation] = Launch(name, command, rules, tuple(command.pool.enrolments))
 
-    def on_restart_in_place(self, last, supervisor):
-        self._count_attempt(last.sequel)
-        self._check_all_were_heard(supervisor)
-        if any(job.alive for job in last.jobs.values()):
-            raise Broken("P2", f"{last.sequel} is made in place while {last} lives")
-        if self.faults <= {"crash", "stall"}:
-            raise Broken("restarts", f"{last.sequel} is made in place, though its controller was about to plan it")
-        if not last.cause:
-            raise Broken("P8", f"{last.sequel} follows a success")
+    def on_arm(self, driver: Any, record: Record) -> TrueAttempt:
+        """All nodes arm an attempt from the same record, and each does so once."""
+        launch = driver.launch
+        attempt = next((each for each in launch.attempts if each.number == record.attempt), None)
+        if not attempt:
+            attempt = TrueAttempt(launch, record, self._world.now)
+            self._check_may_follow(attempt)
+            launch.attempts.append(attempt)
+            self.attempts.append(attempt)
+        if attempt.record != record and not self.were_files_deleted:
+            raise Broken("agreement", f"{driver.name} arms {attempt} from another record")
+        if driver.name in attempt.jobs and not self.were_files_deleted:
+            raise Broken("agreement", f"{driver.name} arms {attempt} twice")
+        attempt.supervisors[driver.name] = driver
+        return attempt
 
-    def _check_all_were_heard(self, supervisor):
-        """The node that decides on a restart has had a message from every other member in the last 6 s."""
-        for name in supervisor.attempt.names:
-            silence = self.world.now - supervisor.last_message.get(name, -inf)
-            if name != supervisor.name and silence > SILENT_AFTER * CLOCK_DRIFT:
-                raise Broken("stale", f"{supervisor.name} restarts {silence:.1f} s after it last heard {name}")
+    def _check_may_follow(self, attempt: TrueAttempt) -> None:
+        launch, scenario = attempt.launch, self._cluster.scenario
+        restarts = attempt.number - launch.command.pool.first_attempt
+        if restarts > scenario.job.restarts or attempt.record.restarts_left != scenario.job.restarts - restarts:
+            raise Broken("restarts", f"{attempt} has {attempt.record.restarts_left} left")
+        if len(set(attempt.members)) != scenario.size or not set(attempt.members) <= set(launch.pool):
+            raise Broken("agreement", f"{attempt} has the members {attempt.members}")
+        last = launch.attempts[-1] if launch.attempts else None
+        if last and last.has_succeeded and not self._time_unheard(last):
+            raise Broken("P8", f"{attempt} follows a success")
+        if last and last.cause and last.cause.on_purpose and not self._time_unheard(last):
+            raise Broken("restarts", f"{attempt} follows a stop that was wanted")
 
-    def on_go(self, job):
-        """A node obeys "go" only with 3 s of lease left. With less, it would start a job only to stop it."""
-        if lease_end(job) - self.world.now < _LEASE_TO_START - AN_INSTANT:
-            raise Broken("late_go", f"{job.name} starts {job.attempt} with its lease all but over")
-
-    def on_proof_sent(self, job, moment):
-        """A node tells another that all were alive at some moment only if it has news of each that is as new."""
-        too_new = moment - oldest_news(job)
-        drift = (self.world.now - moment) * (CLOCK_DRIFT - 1)
-        if too_new > drift + AN_INSTANT:
-            raise Broken("proof", f"{job.name} passes on a proof that is {too_new:.2f} s too new")
-
-    def on_own_verdict(self, supervisor, cause):
-        """A node with no lease gives a peer up only after listening for it for `peer_timeout`."""
-        if cause.kind is Reason.LOST and not supervisor.rules.leased:
-            self._check_has_listened(supervisor, cause.node, seconds=supervisor.rules.silence_limit)
-
-    def on_silence_reported(self, supervisor, name):
-        """Rank 0 calls a peer silent only after listening for it for 6 s. The other ranks also pass on hearsay."""
-        if supervisor.rank == 0:
-            self._check_has_listened(supervisor, name, seconds=SILENT_AFTER)
-
-    @staticmethod
-    def _check_has_listened(supervisor, name, seconds):
-        """Time in which the supervisor itself was frozen is no fault of the peer's, and does not count."""
-        listened = supervisor.time_awake() - supervisor.last_beat.get(name, -inf)
-        if listened * CLOCK_DRIFT < seconds - _UNNOTICED_FREEZE:
-            raise Broken("blame", f"{supervisor.name} blames {name} after listening for {listened:.1f} s")
-
-    def on_stop_answered(self, node, request, found):
-        """A node answers a stop only once the jobs that it `found` are dead.
-
-        `down` ends them all. Any other stop ends the attempt that it names and the earlier ones, unless a later
-        command has left its mark on the node.
-        """
-        for job in found:
-            is_named = job.attempt.number <= request.where.attempt and node.mark <= request.generation
-            if job.alive and (request.cause == DOWN or is_named):
-                raise Broken("stop", f"{node.name} answers a stop, and {job.attempt} lives there")
-
-    def on_cause(self, attempt, cause):
-        if not attempt.cause:
-            attempt.cause, attempt.failed = cause, self.world.now
-            if any(job.writes for job in attempt.jobs.values()) and not self._is_just(attempt, cause):
-                raise Broken("P1", f"{attempt} was healthy, and is stopped for {cause}")
-
-    def _is_just(self, attempt, cause):
-        jobs, now = attempt.jobs.values(), self.world.now
-        if cause.kind is Reason.TIME_LIMIT:
-            ran = now - min(job.started or inf for job in jobs)
-            ran += sum(earlier.longest_run() for earlier in self.attempts_before(attempt))
-            return ran * CLOCK_DRIFT >= self.scenario.rules.time_limit - 0.1 or self._silence(attempt) > 0
-        if cause.on_purpose:
-            return self.typed or self._silence(attempt) > 0
-        if cause.kind is Reason.FAILED:
-            return any(job.crashed for job in jobs)
-        if cause.kind is Reason.HANG and cause.detail:
-            return now - attempt.stalled_since >= attempt.rules.collective_timeout - 0.1
-        if cause.kind is Reason.HANG:
-            quiet_since = max(min(job.started or inf for job in jobs), *(job.last_output for job in jobs))
-            return now - quiet_since >= attempt.rules.hang_timeout - 0.1 or self._silence(attempt)
-        starts = [inf if job.started is None else job.started for job in jobs]
-        late = inf if inf in starts else max(starts) - min(starts)  # a node that has not started is not heard either
-        return max(late, self._silence(attempt)) >= attempt.rules.silence_limit - _LEASE_SLACK or late == inf
-
-    def _silence(self, attempt):
-        """For how long its unfinished nodes have been disturbed."""
-        now, began = self.world.now, min(job.started or inf for job in attempt.jobs.values()) - 5
-        spans = [
-            (start, end)
-            for name, start, end in self._disturbances
-            if name in attempt.jobs and (attempt.jobs[name].finished or inf) + _NEWS_TAKES > start and end > began
-        ]
-        return sum(inf if end == inf else min(now, end) - start for start, end in spans)
-
-    def on_start(self, job):
+    def on_start(self, job: Job) -> None:
         attempt = job.attempt
-        if attempt.controller.attempt is attempt and attempt.controller.machine.problems:
+        if attempt.launch.is_refused:
             raise Broken("P6", f"{attempt} was refused, and starts on {job.name}")
-        if not all(name in attempt.jobs and attempt.jobs[name].armed for name in attempt.names):
+        if not all(name in attempt.jobs and attempt.jobs[name].is_armed for name in attempt.members):
             raise Broken("P6", f"{attempt} starts on {job.name}, though another node may yet refuse it")
-        if not self.wiped and any(attempt.controller.began <= down.began for down in self._downs):
+        if not self.were_files_deleted and any(attempt.launch.command.began <= down.began for down in self._downs):
             raise Broken("P3", f"{attempt} starts on {job.name} after a `down` that exited with 0")
-        self.on_resume()
-        self._check_grace_was_waited_out(job)
+        if self._world.now > self._lease_end(job):
+            raise Broken("lease", f"{job.name} starts {attempt} without one")
+        self._check_one_writer()
 
-    def _check_grace_was_waited_out(self, job):
-        """A job starts only when each earlier one is known to be dead, or has had all of `stop_grace` to die.
+    # While jobs run.
 
-        One that obeyed TERM at once, but could tell nobody, might as well have ignored it.
-        """
-        if self.wiped:
+    def on_thaw(self) -> None:
+        self._world.after(2 * AN_INSTANT, self._check_one_writer)
+
+    def _check_one_writer(self) -> None:
+        """Only a start or a thaw makes a job write, so this holds at every step if it holds after each of those."""
+        now = self._world.now
+        jobs = [job for node in self._cluster.nodes.values() for job in node.jobs]
+        writers = [job for job in jobs if job.writes and now > job.thawed_at + AN_INSTANT]
+        for job in writers:
+            if job.attempt is not writers[0].attempt and not self.were_files_deleted:
+                raise Broken("P2", f"{job.attempt} writes on {job.name} beside {writers[0].attempt}")
+
+    def on_work(self, job: Job) -> None:
+        if not job.machine.holds_gpus:
+            raise Broken("P6", f"{job.attempt} runs on {job.name} with no claim on its GPUs")
+        if self._world.now > max(self._lease_end(job) + 2.0, job.thawed_at + AN_INSTANT) and job.termed_at == inf:
+            raise Broken("lease", f"{job.attempt} runs on {job.name}, and its guard lets it")
+
+    def on_step(self, driver: Any) -> None:
+        """Check what a supervisor that is awake owes its job."""
+        job = driver.attempt.job if driver.attempt else None
+        if not job or not job.writes:
             return
-        for earlier in self.attempts[: self.attempts.index(job.attempt)]:
-            for old in earlier.jobs.values():
-                if not old.started or old.finished or (old, "ended") in job.news:
-                    continue
-                was_frozen = old.driver.thawed_at > -inf  # then it may have stopped late, and killed at once
-                if old.driver.is_stopping and not was_frozen:
-                    if self.world.now < old.driver.stopping_since + self.scenario.rules.grace:
-                        raise Broken("fence", f"{job.attempt} starts while {earlier} might live on {old.name}")
+        now, rules = self._world.now, driver.rules
+        if now > self._lease_end(job) + AN_INSTANT:
+            raise Broken("lease", f"{job.attempt} runs on {job.name} after its lease has ended")
+        if now - job.termed_at > rules.grace * CLOCK_DRIFT + AN_INSTANT:
+            raise Broken("stop_grace", f"{job.attempt} lives on {job.name} past it")
+        if not driver.attempt.report.cause:
+            self._check_time_limit(job, rules)
+            self._check_hang_timeout(job, rules)
 
-    def on_resume(self):
-        """A job that a supervisor starts or resumes has no instant of grace, as one has whose node thaws."""
-        self.invariants.check_one_writer([job for job in self.invariants.started_jobs if job.writes])
+    def _lease_end(self, job: Job) -> float:
+        """Return the latest moment to which a lease can honestly run, by the oldest news that the node has of a peer."""
+        attempt, rules = job.attempt, job.supervisor.rules
+        if attempt.record.restarts_left == 0 or not rules.is_network_proved:
+            return inf
+        oldest = inf
+        for name, peer in attempt.jobs.items():
+            if peer is not job and not peer.has_finished and not peer.supervisor.supervisor.state.ending:
+                oldest = min(oldest, job.machine.news.get(name, -inf))
+        return oldest + (rules.replace_after + rules.grace + 2 * rules.beat_interval) * CLOCK_DRIFT
 
-    def on_down(self, command):
-        self._downs.append(command)
-        for attempt in self.attempts:
-            for job in attempt.jobs.values():
-                if job.alive and attempt.controller.began <= command.began and not self._may_be_unknown(job):
-                    raise Broken("P3", f"`down` exits with 0, and {attempt} lives on {job.name}")
+    def _check_time_limit(self, job: Job, rules: Rules) -> None:
+        if rules.time_limit is None:
+            return
+        spent = 0.0
+        for earlier in job.attempt.launch.attempts:
+            if earlier.number < job.attempt.number and earlier.all_started_at < inf and not self._time_unheard(earlier):
+                spent += min(min(each.ended_at, each.termed_at) - each.started_at for each in earlier.jobs.values())
+        running_for = self._world.now - job.started_at
+        if running_for > AN_INSTANT and spent + running_for > rules.time_limit * CLOCK_DRIFT + AN_INSTANT:
+            raise Broken("time_limit", f"{job.attempt} runs on past it on {job.name}")
 
-    def _may_be_unknown(self, job):
-        """Armed by a request that was still on its way, and forbidden to start; or known only from deleted files."""
-        return job.started is None or (self.wiped and job.name not in self._downs[-1].answered)
+    def _check_hang_timeout(self, job: Job, rules: Rules) -> None:
+        attempt = job.attempt
+        if rules.hang_timeout is None or attempt.cause or self._was_any_lost(attempt):
+            return
+        signs_of_life = [self.disturbed_until + 10, attempt.all_started_at]
+        signs_of_life += [each.last_output for each in attempt.jobs.values()]
+        if self._world.now - max(signs_of_life) > rules.hang_timeout + _NEWS_TAKES:
+            raise Broken("hang_timeout", f"{attempt} has been silent past it, and runs on")
 
-    def on_node_posts(self, attempt):
-        """The end of an attempt is posted by one node at most, as long as the nodes hear each other."""
-        if attempt in self._posted_by_a_node and self.faults <= {*_USUAL, "kill_controller"}:
-            raise Broken("notify", f"two nodes post the end of {attempt}")
-        self._posted_by_a_node.add(attempt)
-        self.posts.append(attempt)
+    # Stopping.
 
-    def on_leave(self, job):
-        if job.alive:
-            raise Broken("P6", f"{job.name} gives up its GPUs while {job.attempt} lives")
+    def on_report(self, driver: Any, attempt: TrueAttempt, report: Report) -> None:
+        if report.cause and not attempt.cause:
+            self._world.log(driver.name, "is the first to stop", attempt, "for", report.cause)
+            attempt.cause = report.cause
+            attempt.stopped_at = self._world.now
+            if not self._is_just(attempt, report.cause):
+                raise Broken("P1", f"{attempt} was healthy, and is stopped for {report.cause}")
+        job = attempt.jobs.get(driver.name)
+        if report.state is NodeState.SUCCEEDED and not (job and (job.has_finished or job.exit_code == 0)):
+            raise Broken("P8", f"{driver.name} calls {attempt} a success")
+        if report.state in FINAL and job and job.is_alive:
+            raise Broken("P2", f"{driver.name} says that {attempt} has ended, and it lives")
 
-    def on_verdict(self, controller):
-        attempt, view = controller.attempt, controller.machine.view
-        if states.run_state(view.reports) is states.RunState.SUCCEEDED:
-            self._succeeded.add(controller)
-            if not all(name in attempt.jobs and attempt.jobs[name].finished for name in attempt.names):
-                raise Broken("P8", f"{attempt} is called a success, and was none")
+    def _is_just(self, attempt: TrueAttempt, cause: Cause) -> bool:
+        jobs, now, rules = attempt.jobs.values(), self._world.now, attempt.launch.rules
+        if attempt.started_at == inf and (self.faults or self._cluster.scenario.unready):
+            return True  # nothing has trained yet; `progress` judges whether that was right
+        if cause.kind is Reason.TIME_LIMIT:
+            ran = sum(_longest_run(each, now) for each in attempt.launch.attempts)
+            return ran * CLOCK_DRIFT >= (rules.time_limit or inf) - 0.5
+        if cause.on_purpose:
+            return self.has_user_stepped_in
+        if cause.kind is Reason.FAILED:
+            return any(job.has_crashed or job.exit_code == 137 for job in jobs)
+        if cause.kind is Reason.HANG and cause.detail:
+            return now - attempt.stalled_since >= (rules.collective_timeout or inf) - 0.1
+        if cause.kind is Reason.HANG:
+            quiet_since = max(attempt.started_at, *(job.last_output for job in jobs))
+            return now - quiet_since >= (rules.hang_timeout or inf) - 0.1 or self._time_unheard(attempt) > 0
+        return self._time_unheard(attempt) >= rules.replace_after - 3 * rules.beat_interval
+
+    def _was_any_lost(self, attempt: TrueAttempt) -> bool:
+        since = attempt.created - _NEWS_TAKES
+        return any(name in attempt.members and when > since for name, when in self.losses)
+
+    def _time_unheard(self, attempt: TrueAttempt) -> float:
+        """Return for how long its members have been disturbed, in sum."""
+        if self._was_any_lost(attempt):
+            return inf
+        now, since = self._world.now, attempt.created - _NEWS_TAKES
+        spans = [each for each in self.disturbances if each.node in attempt.members and each.end > since]
+        return sum(min(now, each.end) - each.start + AN_INSTANT for each in spans)
+
+    def on_release(self, driver: Any) -> None:
+        """A node keeps its GPUs while its job lives, and as a member for as long as another attempt may follow."""
+        if any(job.supervisor is driver for job in driver.machine.jobs):
+            raise Broken("P6", f"{driver.name} gives up its GPUs while its job lives")
+        state = driver.supervisor.state
+        is_needed = driver.name in state.record.members and state.record.restarts_left > 0 and not state.ending
+        if is_needed and not any(name == driver.name for name, _ in self.losses):
+            raise Broken("P11", f"{driver.name} gives up its GPUs between attempts")
+
+    # What the user is told.
+
+    def on_notify(self, driver: Any, notify: Notify) -> None:
+        driver.launch.notifications.append(notify)
+        if notify.state == "succeeded" and not driver.launch.attempts[-1].has_succeeded:
+            raise Broken("P8", f"{driver.name} posts a success that was none")
+
+    def on_controller_phase(self, command: Any, control: Control, before: Phase) -> None:
+        """A controller that was away gives every node time to answer before it explains a failure."""
+        self._world.log(command, "is", control.phase.name, "in attempt", control.number)
+        view = control.view
+        has_judged = before in (Phase.WATCHING, Phase.SWEEPING) and control.phase in (Phase.BETWEEN, Phase.DONE)
         unheard = [name for name in view.absent if view.reports[name].state not in FINAL]
-        since_back = self.world.now - controller.back_at
-        wanted = self.typed or any(r.cause and r.cause.kind is Reason.TIME_LIMIT for r in view.reports.values())
-        if unheard and since_back < 10 and not wanted and controller not in self._succeeded:
-            raise Broken("P5", f"{attempt} is judged before {unheard} had time to answer")
+        causes = [report.cause for report in view.reports.values() if report.cause]
+        has_failed = bool(causes) and not any(cause.on_purpose for cause in causes)
+        was_just_away = command.name == "owner" and 0 < self._world.now - self.owner_back_at < 10
+        if has_judged and has_failed and unheard and was_just_away and not self.has_user_stepped_in:
+            raise Broken("P5", f"attempt {control.number} is judged before {unheard} had time to answer")
 
-    def on_spent_restart(self, controller):
-        if controller.tried_offline:
-            raise Broken("P5", "a restart was spent while no node could be reached")
+    def on_command_end(self, command: Any) -> None:
+        result = command.result
+        if not isinstance(result, Status):
+            if command.pool and "nothing was started" in str(result):
+                self._on_refusal(self.launches[command.pool.generation])
+            return
+        if result.state == "succeeded" and not any(attempt.has_succeeded for attempt in self.attempts):
+            raise Broken("P8", f"{command} tells of a success that was none")
+        if result.state in _FINAL_STATES:
+            self.final_readings.append((command, result))
+        if command.verb == "down" and all(node.state != "unknown" for node in result.nodes):
+            self._on_down(command)
 
-    def at_the_end(self, cluster):
-        """Every fault that heals has healed long ago."""
-        for controller in cluster.controllers:
-            if not controller.ended and not self._may_wait(cluster, controller):
-                raise Broken(
-                    "P4", f"{controller.name} never ends; it is {controller.machine and controller.machine.phase}"
-                )
-        for node in cluster.nodes.values():
+    def _on_refusal(self, launch: Launch) -> None:
+        launch.is_refused = True
+        if any(attempt.started_at < inf for attempt in launch.attempts):
+            raise Broken("P6", f"`{launch.name}` says that nothing was started, and something was")
+
+    def _on_down(self, command: Any) -> None:
+        self._downs.append(command)
+        for node in self._cluster.nodes.values():
             for job in node.jobs:
-                if job.driver.alive:
-                    raise Broken("P4", f"the supervisor of {job.attempt} on {node.name} never ends")
-        for attempt in self.attempts if cluster.scenario.rules.notifies else ():
-            if len(attempt.jobs) == len(attempt.names) and all(job.started for job in attempt.jobs.values()):
-                told = self.posts.count(attempt)
-                early_down = self.typed and self.faults & {"detach", "kill_controller"}  # before the nodes take over
-                owed = self.faults <= {*_USUAL, "kill_controller"} and not early_down
-                if (told > 1 and self.faults <= _USUAL) or (owed and not told):
-                    raise Broken("notify", f"the end of {attempt} is posted {told} times")
+                is_covered = job.started_at < inf and job.attempt.launch.command.began <= command.began
+                if is_covered and not self.were_files_deleted:
+                    raise Broken("P3", f"`down` exits with 0, and {job.attempt} lives on {job.name}")
 
-    @staticmethod
-    def _may_wait(cluster, controller):
-        """With every node out of reach it may be the one that is cut off; and `peer_timeout: off` means to wait."""
-        all_dead = not any(cluster.nodes[name].alive for name in controller.members)
-        return all_dead or cluster.scenario.rules.peer_timeout is None
+
+def _longest_run(attempt: TrueAttempt, now: float) -> float:
+    """Return the most that a supervisor can count for an attempt. One that was frozen learns late of its job's end."""
+    started = [job for job in attempt.jobs.values() if job.started_at < inf]
+    return max((max(min(now, job.ended_at), job.supervisor.thawed_at) - job.started_at for job in started), default=0.0)

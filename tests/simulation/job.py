@@ -1,0 +1,160 @@
+"""The user's job: an attempt as it really goes, and its process on each node."""
+
+from __future__ import annotations
+
+import signal
+from math import inf
+from typing import Any
+
+from orchestrator.node.protocol.pool import Outcome, Record
+from orchestrator.node.protocol.runs import Cause, NodeState
+from tests.simulation.world import Process
+
+_PRINTS_EVERY = 2.0
+_PEER_IS_GONE = Outcome(NodeState.UNKNOWN, error_signature="connection reset by peer", may_be_secondary=True)
+
+
+class TrueAttempt:
+    """The truth about an attempt, which no single node knows."""
+
+    def __init__(self, launch: Any, record: Record, now: float) -> None:
+        self.launch = launch
+        self.record = record
+        self.number = record.attempt
+        self.members = record.members
+        self.created = now
+        self.supervisors: dict[str, Any] = {}  # of the members that have begun to arm
+        self.jobs: dict[str, Job] = {}
+        self.cause: Cause | None = None  # the first for which any node has stopped it
+        self.stopped_at = inf
+        self.stalled_since = inf
+
+    def __str__(self) -> str:
+        return f"attempt {self.number} of `{self.launch.name}`"
+
+    @property
+    def started_at(self) -> float:
+        """When its first job started."""
+        return min((job.started_at for job in self.jobs.values()), default=inf)
+
+    @property
+    def all_started_at(self) -> float:
+        if len(self.jobs) < len(self.members):
+            return inf
+        return max(job.started_at for job in self.jobs.values())
+
+    @property
+    def has_succeeded(self) -> bool:
+        return len(self.jobs) == len(self.members) and all(job.has_finished for job in self.jobs.values())
+
+    @property
+    def is_training(self) -> bool:
+        """True if every member's job runs, or has finished."""
+        if len(self.jobs) < len(self.members) or self.stalled_since < inf:
+            return False
+        return all(job.has_finished or (job.writes and job.termed_at == inf) for job in self.jobs.values())
+
+
+class Job(Process):
+    """The job's shell. It runs `setup`, waits for "go", and then works for as long as the scenario says."""
+
+    def __init__(self, supervisor: Any, attempt: TrueAttempt, marker: str) -> None:
+        super().__init__(supervisor.machine)
+        self.supervisor = supervisor
+        self.attempt = attempt
+        self.marker = marker
+        self.is_armed = False
+        self.is_paused = False
+        self.has_finished = False  # it has exited with 0 by itself
+        self.has_crashed = False
+        self.exit_code: int | None = None
+        self.evidence = Outcome(NodeState.UNKNOWN)
+        self.started_at = inf
+        self.termed_at = inf
+        self.ended_at = inf
+        self.last_output = -inf
+        self._scenario = self.machine.cluster.scenario
+        self._promises = self.machine.cluster.promises
+        self._work_left = self._scenario.length + self.world.random.random()
+        self._prints = self.world.random.random() < self._scenario.chatty
+        attempt.jobs[self.name] = self
+
+    @property
+    def writes(self) -> bool:
+        return self.is_alive and self.started_at < inf and not self.freezes
+
+    def run_setup(self) -> None:
+        self.after(self._scenario.setup * self.world.random.random(), self._end_setup)
+
+    def start(self) -> None:
+        if self.is_alive:
+            self.world.log(self.name, "starts", self.attempt)
+            self.started_at = self.world.now
+            self._promises.on_start(self)
+            self._work(0.0)
+
+    def crash(self, evidence: Outcome) -> None:
+        self.has_crashed = True
+        self.evidence = evidence
+        self._exit(1)
+
+    def signal(self, number: signal.Signals) -> None:
+        if not self.is_alive:
+            return
+        if number is signal.SIGKILL:
+            self._exit(137)
+        elif number is signal.SIGTERM:
+            self.termed_at = min(self.termed_at, self.world.now)
+            takes = self._scenario.takes_to_stop if self.started_at < inf else 0.0
+            if takes < inf:
+                self.after(takes, self._exit, self.world.random.choice([0, 143]))
+        elif number is signal.SIGSTOP and not self.is_paused:
+            self.world.log(self.name, "pauses", self.attempt)
+            self.is_paused = True
+            self.freeze()
+        elif number is signal.SIGCONT and self.is_paused:
+            self.world.log(self.name, "resumes", self.attempt)
+            self.is_paused = False
+            self.thaw()
+
+    def thaw(self) -> None:
+        super().thaw()
+        self._promises.on_thaw()
+
+    def end(self) -> None:
+        if self.is_alive:
+            self.ended_at = self.world.now
+            super().end()
+
+    def _end_setup(self) -> None:
+        if self.world.random.random() < self._scenario.unready:
+            self.crash(Outcome(NodeState.UNKNOWN))
+        else:
+            self.is_armed = True
+            self.supervisor.after(0, self.supervisor.look_at, self)
+
+    def _work(self, seconds: float) -> None:
+        """Count the last seconds as work done, unless the job has waited for a peer in them."""
+        self._promises.on_work(self)
+        peers = self.attempt.jobs.values()
+        if self._scenario.coupling == "notices" and any(job.exit_code and job.has_crashed for job in peers):
+            self.crash(_PEER_IS_GONE)
+            return
+        is_waiting = self._scenario.coupling != "none" and not self.attempt.is_training
+        if not is_waiting and self.attempt.stalled_since == inf and self.termed_at == inf:
+            self._work_left -= seconds
+            if self._prints:
+                self.last_output = self.world.now
+                self.supervisor.after(0, self.supervisor.hear_output)
+            if self._work_left <= 0:
+                self.has_finished = True
+                self._exit(0)
+                return
+        step = min(_PRINTS_EVERY, self._work_left)
+        self.after(max(step, 0.5), self._work, step)
+
+    def _exit(self, code: int) -> None:
+        self.world.log(self.name, "has its job of", self.attempt, "exit with", code)
+        self.exit_code = code
+        self.end()
+        self.supervisor.after(0, self.supervisor.look_at, self)
