@@ -230,8 +230,6 @@ def controller_offline(cluster: Cluster, node: Node, seconds: float) -> None:
     for name in cluster.nodes:
         late = cluster.world.random.choice([0, 1, 6])
         cluster.meanwhile(_impair, cluster.world.blocked, _both_ways([name], ["owner"]), away + late)
-    sleep(away)
-    cluster.promises.owner_back_at = cluster.world.now
 
 
 def suspend_controller(cluster: Cluster, node: Node, seconds: float) -> None:

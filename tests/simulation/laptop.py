@@ -111,6 +111,8 @@ class Command(Process, Reporter):
         self.result: Status | BaseException | None = None
         self.pool: Pool | None = None  # once it has launched
         self.is_following = False
+        self.is_offline = False
+        self.back_at = -inf  # when it first reached a node again
         self.leave = Event()
         self.cluster.commands.append(self)
         self.world.log(self.name, "types", verb)

@@ -54,7 +54,6 @@ class Promises:
         self.disturbed_until = -inf
         self.has_user_stepped_in = False
         self.were_files_deleted = False
-        self.owner_back_at = -inf  # when the owner's laptop last woke up or came back online
         self.final_readings: list[tuple[Any, Status]] = []
         self._cluster = cluster
         self._world = cluster.world
@@ -138,7 +137,7 @@ class Promises:
     def on_step(self, driver: Any) -> None:
         """Check what a supervisor that is awake owes its job."""
         job = driver.attempt.job if driver.attempt else None
-        if not job or not job.writes:
+        if not job or not job.writes or self._world.now < driver.thawed_at + AN_INSTANT:
             return
         now, rules = self._world.now, driver.rules
         if now > self._lease_end(job) + AN_INSTANT:
@@ -249,7 +248,7 @@ class Promises:
         unheard = [name for name in view.absent if view.reports[name].state not in FINAL]
         causes = [report.cause for report in view.reports.values() if report.cause]
         has_failed = bool(causes) and not any(cause.on_purpose for cause in causes)
-        was_just_away = command.name == "owner" and 0 < self._world.now - self.owner_back_at < 10
+        was_just_away = self._world.now - command.back_at < 10
         if has_judged and has_failed and unheard and was_just_away and not self.has_user_stepped_in:
             raise Broken("P5", f"attempt {control.number} is judged before {unheard} had time to answer")
 

@@ -46,7 +46,11 @@ class Connector:
                 break
             sleep(2.0)
         if not _is_within_reach(command.machine, target):
+            command.is_offline = all(command.world.blocked[command.name, name] for name in cluster.nodes)
             raise Unreachable(node.name, "it does not answer")
+        if command.is_offline:
+            command.is_offline = False
+            command.back_at = command.world.now
         self._sessions.append(Session(node, target))
         return self._sessions[-1]
 

@@ -191,7 +191,7 @@ class Coordinator:
         elif self._cause:
             if NodeState.ARMING not in states or now >= self._cause_since + self._timings.other_problems:
                 self.phase = Phase.STOPPING
-        elif all(state is NodeState.ARMED for state in states):
+        elif all(state is NodeState.ARMED for state in states) and not self._absent_members():
             self.phase = Phase.RUNNING
             self._start_at = wall_time + self._timings.start_lead_a_node * len(states)
             if self._record.restarts_made > 0:
@@ -238,7 +238,7 @@ class Coordinator:
 
     def _fence(self, now: float) -> None:
         outcomes = self.roster.outcomes()
-        absent = [name for name in self._record.members if name not in self._present]
+        absent = self._absent_members()
         if self._quorum_since == inf:
             self._waits_for = f"{', '.join(absent[:3])} cannot be reached, and too few nodes are left to go on without"
             return
@@ -336,7 +336,7 @@ class Coordinator:
         return None
 
     def _can_replace_the_absent(self) -> bool:
-        absent = [name for name in self._record.members if name not in self._present]
+        absent = self._absent_members()
         is_leased = lease.length(self._rules, self._record) < inf
         return is_leased and self._quorum_since < inf and len(self._spares()) >= len(absent)
 
@@ -353,6 +353,9 @@ class Coordinator:
     def _at_work(self) -> bool:
         """True if some member that it hears has its part of the attempt still before it."""
         return any(status.state in _AT_WORK and not status.has_finished for status in self._present.values())
+
+    def _absent_members(self) -> list[str]:
+        return [name for name in self._record.members if name not in self._present]
 
     def _available(self) -> list[str]:
         return [name for name, status in self._present.items() if not status.is_leaving]
