@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.pool import Ending, Result
-from orchestrator.node.protocol.runs import DOWN, RESTART
+from orchestrator.node.protocol.runs import DOWN, RESTART, Reason
 
 
 def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool) -> Standing:
@@ -50,6 +50,19 @@ def _holds_for(ending: Ending, attempt: int) -> bool:
 def is_final(standing: Standing) -> bool:
     """True if no node will start another attempt, unless the user restarts the run."""
     return standing.ending is not None and standing.ending.result is not Result.UNKNOWN
+
+
+def verdict(standing: Standing, attempt: int) -> Result | None:
+    """Return how the nodes say that this attempt has ended the run, where a failure may have met the time limit.
+
+    The reports alone put two such causes in order by their clocks, so two machines might read them differently.
+    """
+    ending = standing.ending
+    if ending is None or ending.attempt != attempt or ending.cause is None:
+        return None
+    if ending.result is Result.FAILED or (ending.result is Result.STOPPED and ending.cause.kind is Reason.TIME_LIMIT):
+        return ending.result
+    return None
 
 
 def leads_on_from(standing: Standing, attempt: int) -> bool:

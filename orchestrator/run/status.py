@@ -112,6 +112,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
         state = RunState.RESTARTING
     elif state is RunState.FAILED and not (ended_attempt or down) and _will_restart(told, controller, attempt):
         state = RunState.RESTARTING
+    elif state in (RunState.FAILED, RunState.STOPPED) and (verdict := standing.verdict(told, attempt.number)):
+        state = RunState(verdict.value)
     missed = states.most_missed(reports) if state in LIVE else []
     nodes = tuple(_node_status(name, report, name in missed) for name, report in reports.items())
     ends = [end for report in reports.values() if (end := states.moment(report, report.ended))]

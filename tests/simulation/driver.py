@@ -172,7 +172,9 @@ class Driver(Process):
             self._send(action.node, action.message)
             return
         if isinstance(action, Store):
-            self.world.log(self.name, "stores attempt", action.state.record.attempt, action.state.vote, action.state.ending)
+            self.world.log(
+                self.name, "stores attempt", action.state.record.attempt, action.state.vote, action.state.ending
+            )
         elif action is not Do.PAUSE:
             self.world.log(self.name, action)
         if isinstance(action, Do):
@@ -243,7 +245,9 @@ class Driver(Process):
             if takes is not None:
                 self.world.after(takes, receiver.do, receiver._hear, *envelope)
 
-    def _hear(self, sender: Driver, serial: int, message: Any, news: dict[str, float], is_relayed: bool = False) -> None:
+    def _hear(
+        self, sender: Driver, serial: int, message: Any, news: dict[str, float], is_relayed: bool = False
+    ) -> None:
         if sender.launch is not self.launch:  # it is signed with another key
             return
         if not is_relayed:

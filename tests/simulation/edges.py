@@ -26,7 +26,10 @@ from tests.simulation.world import Running
 
 # The product's modules that run as they are, and that touch the operating system.
 _MODULES = [
-    *(f"node.supervise.{name}" for name in ("attempts", "local_sockets", "presence", "store", "supervisors", "watching")),
+    *(
+        f"node.supervise.{name}"
+        for name in ("attempts", "local_sockets", "presence", "store", "supervisors", "watching")
+    ),
     *(f"run.{name}" for name in ("adoption", "contact", "controller", "mirror", "restart", "start", "status", "stop")),
     "node.enrol",
     "remote.fleet",

@@ -12,6 +12,7 @@ from tests.simulation.world import Broken
 _JOB_FAULTS = {"crash", "crash_everywhere", "fail_gpu", "stall"}
 _LAPTOP_FAULTS = {"detach", "kill_controller", "suspend_controller", "controller_offline", "cut_ssh", "look"}
 _COMMANDS = {"down", "ctrl_c"}
+_RESTARTS = {"restart", "two_restarts", "down_after_restart"}
 
 
 def check_endings(cluster: Any, readers: list[Any]) -> None:
@@ -81,11 +82,16 @@ def _check_no_end_was_told_early(cluster: Any) -> None:
 
 
 def _check_notifications(cluster: Any) -> None:
-    """Each failure, restart and end is posted once, while the nodes hear each other."""
+    """The end is posted. While the nodes hear each other, each failure, restart and end is posted exactly once."""
     promises = cluster.promises
+    launches = list(promises.launches.values())
+    is_end_owed = not promises.losses and not promises.faults & _RESTARTS
+    if is_end_owed and launches and any(attempt.started_at < inf for attempt in promises.attempts):
+        if all(each.state in ("running", "restarting") for each in launches[0].notifications):
+            raise Broken("notify", "the end is never posted")
     if not promises.faults <= _JOB_FAULTS | _LAPTOP_FAULTS | _COMMANDS:
         return
-    for launch in promises.launches.values():
+    for launch in launches:
         if not launch.attempts or launch.attempts[0].started_at == inf:
             continue
         posts = [each for each in launch.notifications if each.event != "stall"]
@@ -94,5 +100,9 @@ def _check_notifications(cluster: Any) -> None:
         ends = [each for each in posts if each.state not in ("running", "restarting")]
         started_again = [attempt for attempt in launch.attempts[1:] if attempt.started_at < inf]
         is_right = len(ends) == 1 and len(launch.attempts) - 1 <= len(failures) <= len(launch.attempts)
-        if not is_right or not len(started_again) <= len(restarts) < len(launch.attempts) or len(set(posts)) < len(posts):
+        if (
+            not is_right
+            or not len(started_again) <= len(restarts) < len(launch.attempts)
+            or len(set(posts)) < len(posts)
+        ):
             raise Broken("notify", f"{len(launch.attempts)} attempts have led to {posts}")

@@ -65,7 +65,7 @@ class Job(Process):
         self.marker = marker
         self.is_armed = False
         self.is_paused = False
-        self.has_finished = False  # it has exited with 0 by itself
+        self.has_finished = False  # it has exited with 0 before its node was told to stop it
         self.has_crashed = False
         self.exit_code: int | None = None
         self.evidence = Outcome(NodeState.UNKNOWN)
@@ -140,18 +140,23 @@ class Job(Process):
         if self._scenario.coupling == "notices" and any(job.exit_code and job.has_crashed for job in peers):
             self.crash(_PEER_IS_GONE)
             return
-        is_waiting = self._scenario.coupling != "none" and not self.attempt.is_training
+        is_waiting = self._scenario.coupling != "none" and (self._is_cut_off() or not self.attempt.is_training)
         if not is_waiting and self.attempt.stalled_since == inf and self.termed_at == inf:
             self._work_left -= seconds
             if self._prints:
                 self.last_output = self.world.now
                 self.supervisor.after(0, self.supervisor.hear_output)
             if self._work_left <= 0:
-                self.has_finished = True
+                self.has_finished = not self.supervisor.attempt.report.cause
                 self._exit(0)
                 return
         step = min(_PRINTS_EVERY, self._work_left)
         self.after(max(step, 0.5), self._work, step)
+
+    def _is_cut_off(self) -> bool:
+        """True if the job's network is broken. Without the probe, only the supervisors' ports may be blocked."""
+        blocked, members = self.world.blocked, self.attempt.members
+        return self._scenario.is_probed and any(blocked.get((one, other)) for one in members for other in members)
 
     def _exit(self, code: int) -> None:
         self.world.log(self.name, "has its job of", self.attempt, "exit with", code)

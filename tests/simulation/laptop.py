@@ -106,7 +106,7 @@ class Command(Process, Reporter):
         super().__init__(laptop)
         self.verb = verb
         self.cluster = laptop.cluster
-        self.began = self.world.now
+        self.began = inf if verb == "restart" else self.world.now  # until its first stop, a `down` comes before it
         self.ended = inf
         self.result: Status | BaseException | None = None
         self.pool: Pool | None = None  # once it has launched
@@ -164,8 +164,8 @@ def type_restart(command: Command) -> Status:
 def type_status(command: Command) -> Status:
     with Contact() as contact:
         run = _find_run(command, contact)
-        contact.refresh(run)
         contact.find_restarts(run)
+        contact.refresh(run, output=True)
         return status(run)
 
 

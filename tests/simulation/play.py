@@ -107,7 +107,9 @@ def play_watched_and_not(seed: int, scenario: Scenario, chance: random.Random, o
     """P10: the same faults lead to the same attempts and notifications, whether or not anyone watches."""
     job = replace(scenario.job, peer_timeout=scenario.job.peer_timeout or 6, time_limit=None, hang_timeout=None)
     scenario = replace(scenario, job=job, length=10.0, unready=0.0, coupling="waits", chatty=1.0)
-    script = [(chance.randrange(scenario.size), chance.choice(_NEED_NO_CONTROLLER)) for _ in range(chance.randint(1, 4))]
+    script = [
+        (chance.randrange(scenario.size), chance.choice(_NEED_NO_CONTROLLER)) for _ in range(chance.randint(1, 4))
+    ]
     stories = []
     for is_watched in (True, False):
         cluster = on_cluster(replace(scenario, is_watched=is_watched), seed)

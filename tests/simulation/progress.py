@@ -11,6 +11,7 @@ from tests.simulation.world import Broken
 
 _MARGIN = 25.0  # to take over, to hear every node, to agree and to arm
 _TO_TAKE_BACK = 25.0
+_TO_RESUME = 12.0
 _SAVING_STACKS = 3.0
 
 
@@ -23,6 +24,8 @@ class Progress:
         self._owed_since = inf  # since when the run could go on, and does not
         self._hindered_at = -inf  # when it last could not
         self._has_given_up = False
+        self._judged: list[Any] = []  # the supervisors that have left the run
+        self._paused_since = inf
 
     def look(self) -> None:
         """Check the run as it stands. The cluster calls this every second."""
@@ -43,7 +46,20 @@ class Progress:
             self._owed_since = inf
         if now - self._owed_since > self._bound(attempt):
             raise Broken("P11", f"the run has been able to go on from {attempt} since {self._owed_since:.0f}")
+        self._check_pause_ends(attempt)
         self._check_giving_up(attempt)
+
+    def _check_pause_ends(self, attempt: TrueAttempt) -> None:
+        """A job is resumed soon after all members hear each other again."""
+        now = self._world.now
+        is_whole = all(self._has_own_supervisor(attempt, name) for name in attempt.members)
+        is_paused = any(job.is_alive and job.is_paused for job in attempt.jobs.values())
+        if is_paused and is_whole and now > self._promises.disturbed_until:
+            self._paused_since = min(self._paused_since, now)
+        else:
+            self._paused_since = inf
+        if now - self._paused_since > _TO_RESUME:
+            raise Broken("P11", f"{attempt} stays paused")
 
     def _is_restart_owed(self, attempt: TrueAttempt) -> bool:
         """True if the attempt has yet to start, or has failed with a restart left."""
@@ -52,7 +68,9 @@ class Progress:
         has_lost_job = any(not job.is_alive and not job.has_finished for job in attempt.jobs.values())
         if attempt.cause or has_lost_job:
             return attempt.record.restarts_left > 0 and not self._was_launch_refused(attempt)
-        return attempt.all_started_at == inf and all(self._has_own_supervisor(attempt, name) for name in attempt.members)
+        return attempt.all_started_at == inf and all(
+            self._has_own_supervisor(attempt, name) for name in attempt.members
+        )
 
     @staticmethod
     def _was_launch_refused(attempt: TrueAttempt) -> bool:
@@ -100,7 +118,9 @@ class Progress:
 
     def _reaches(self, name: str | None) -> bool:
         """True if the owner's controller reaches this node, or with None all nodes."""
-        if not any(command.is_following and not command.freezes for command in self._cluster.laptops["owner"].processes):
+        if not any(
+            command.is_following and not command.freezes for command in self._cluster.laptops["owner"].processes
+        ):
             return False
         names = [name] if name else list(self._cluster.nodes)
         return not any(self._world.blocked["owner", each] or self._world.blocked[each, "owner"] for each in names)
@@ -113,9 +133,13 @@ class Progress:
     def _check_giving_up(self, attempt: TrueAttempt) -> None:
         """A node gives up a run with restarts left only for the job's own faults, or after it has waited in vain."""
         for node in self._cluster.nodes.values():
-            ending = node.supervisor.supervisor.state.ending if node.supervisor else None
-            if ending and ending.result in (Result.FAILED, Result.UNKNOWN) and node.supervisor.is_introduced:
-                self._has_given_up = True
+            driver = node.supervisor
+            if not driver or not driver.is_introduced or driver in self._judged:
+                continue
+            ending = driver.supervisor.state.ending
+            if ending and ending.result in (Result.FAILED, Result.UNKNOWN):
+                self._judged.append(driver)
+                self._has_given_up = ending.result is Result.FAILED
                 is_hopeless = ending.reason.startswith(("three attempts", "every node", "its time_limit"))
                 if is_hopeless or not self._is_restart_owed(attempt):
                     return

@@ -149,7 +149,7 @@ class Promises:
             self._check_hang_timeout(job, rules)
 
     def _lease_end(self, job: Job) -> float:
-        """Return the latest moment to which a lease can honestly run, by the oldest news that the node has of a peer."""
+        """Return the latest moment to which a lease can honestly run, by the node's oldest news of a peer."""
         attempt, rules = job.attempt, job.supervisor.rules
         if attempt.record.restarts_left == 0 or not rules.is_network_proved:
             return inf

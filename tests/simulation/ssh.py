@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.node.protocol import Ping, Refusal
+from orchestrator.node.protocol.orders import Stop
 from orchestrator.remote.fleet import Outcomes, in_parallel
 from tests.simulation import node as simulated_node
 from tests.simulation.threads import Event, SimpleQueue
@@ -103,7 +104,7 @@ class Session:
         self.target = target
         self.alive = True
         self.closed_at = 0.0
-        self.command: Process = Running.process
+        self.command: Any = Running.process
         self.helper = Process(target)
         self.to_node = _Stream(self, self.command, self.helper)
         self.from_node = _Stream(self, self.helper, self.command)
@@ -116,6 +117,8 @@ class Session:
         return self.submit(request).result()
 
     def submit(self, request: Any, on_event: Callable[[Any, bytes], object] | None = None) -> Call:
+        if isinstance(request, Stop):
+            self.command.began = min(self.command.began, self.command.world.now)
         call = Call(self, request, on_event)
         self.calls.append(call)
         if self.alive:

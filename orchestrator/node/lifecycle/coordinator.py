@@ -84,6 +84,7 @@ class Coordinator:
         self._quorum_since = inf
         self._work_seen_at = now  # when a member was last heard to be at work
         self._cause_since = inf
+        self._ended_at = inf
         self._gives_up_at = inf
         self._next_check = inf
         self._start_at = 0.0
@@ -104,6 +105,7 @@ class Coordinator:
         self._leading_since = now
         self._work_seen_at = now
         self._quorum_since = inf
+        self._ended_at = inf
         self._next_beat = now
         self.due = now
 
@@ -299,7 +301,8 @@ class Coordinator:
 
     def _wind_up(self, ending: Ending, now: float) -> None:
         self.phase = Phase.ENDED
-        if not ending.is_announced and self._has_heard_enough(now):
+        self._ended_at = min(self._ended_at, now)
+        if not ending.is_announced and self._may_announce_end(now):
             outcomes = self.roster.outcomes()
             if self._name in self._record.members or ending.result is not Result.UNKNOWN:
                 self._actions.append(notifications.of_ending(self._name, ending, outcomes, self._was_failure_told))
@@ -366,10 +369,10 @@ class Coordinator:
     def _votes(self) -> dict[str, Vote]:
         return {name: status.vote for name, status in self._present.items()}
 
-    def _has_heard_enough(self, now: float) -> bool:
-        """True once a node that has just taken over would know whether its predecessor has announced the end."""
+    def _may_announce_end(self, now: float) -> bool:
+        """True once this node would know whether a coordinator from ahead of it in line has announced the end."""
         is_first_in_line = self._name == self._record.members[0]
-        return is_first_in_line or now >= self._leading_since + self._rules.beat_interval
+        return is_first_in_line or now >= self._ended_at + self._rules.beat_interval
 
     @property
     def _longest_wait(self) -> float:
