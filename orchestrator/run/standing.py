@@ -32,7 +32,7 @@ def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool
         replacements=latest.replacements,
     )
     if certain:
-        return replace(summary, ending=max(certain, key=lambda ending: ending.is_announced))
+        return replace(summary, ending=max(certain, key=_weight))
     if going_on:
         best = max(going_on, key=lambda each: (each.attempt, len(each.spares)))  # one that is cut off hears no spare
         return replace(summary, is_live=True, spares=best.spares, waits_for=best.waits_for)
@@ -41,6 +41,11 @@ def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool
     if may_go_on_unheard and known.is_live and known.generation == generation:
         return replace(summary, is_live=True, spares=known.spares, waits_for=known.waits_for)
     return summary
+
+
+def _weight(ending: Ending) -> tuple[bool, bool, bool]:
+    """Order the endings of a pool that was split. One side may have given up on nodes that had finished or stopped."""
+    return ending.result is Result.SUCCEEDED, ending.result is Result.STOPPED, ending.is_announced
 
 
 def _holds_for(ending: Ending, attempt: int) -> bool:

@@ -406,7 +406,7 @@ def test_a_coordinator_that_is_outranked_tries_again_with_a_higher_ballot(has_pr
 def test_nodes_that_cannot_store_their_vote_are_named():
     pool = canvassing()
     pool.tell(a=voting(ENDED, OURS))
-    assert (pool.seconds_in_phase(), pool.beat.waits_for) == (90, "b, s cannot write to its state_dir")
+    assert (pool.seconds_in_phase(), pool.beat.waits_for) == (25, "b, s cannot write to its state_dir")
 
 
 # The end.

@@ -329,7 +329,7 @@ def test_a_node_that_was_replaced_gives_up_its_gpus_and_stands_by():
 def test_with_no_restart_left_the_gpus_are_free_as_soon_as_the_job_has_ended():
     node = Node("s")
     node.hear(attempt=2, record=record("as", "b", attempt=2, restarts_left=0))
-    assert node.end_job() == [Claims.RELEASE_GPUS]
+    assert node.end_job() == [Do.TERM, Claims.RELEASE_GPUS]
 
 
 # The end.

@@ -218,6 +218,8 @@ class Driver(Process):
             self.feed(Stored(state, error))
 
     def _end_check(self, action: Check) -> None:
+        if self.machine.hung_drivers:
+            return
         problem = "has lost a GPU" if self.machine.hardware_faults else ""
         self.feed(Fitness(check=action.check, problem=problem, master_port=29500))
 

@@ -51,6 +51,12 @@ def fail_gpu(cluster: Cluster, node: Node, seconds: float) -> None:
     node.hardware_faults -= 1
 
 
+def hang_gpu_driver(cluster: Cluster, node: Node, seconds: float) -> None:
+    node.hung_drivers += 1
+    fail_gpu(cluster, node, seconds * 4)
+    node.hung_drivers -= 1
+
+
 def stall(cluster: Cluster, node: Node, seconds: float) -> None:
     attempts = [job.attempt for job in node.jobs if job.attempt.is_training]
     for attempt in attempts:
@@ -291,5 +297,5 @@ FAULTS: dict[Fault, float] = {
     **dict.fromkeys([lose_packets, delay, delay_then_cut_off, freeze_all_nodes, freeze_supervisor], 1),
     **dict.fromkeys([kill_supervisor, terminate_supervisor, reboot_all, fill_disk, suspend_controller], 1),
     **dict.fromkeys([kill_controller, detach, two_restarts, down_after_restart], 1),
-    **dict.fromkeys([stall_disk, delete_state_dir, ctrl_c], 0.5),
+    **dict.fromkeys([hang_gpu_driver, stall_disk, delete_state_dir, ctrl_c], 0.5),
 }

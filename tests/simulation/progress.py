@@ -81,6 +81,8 @@ class Progress:
         stopping = min(rules.grace, scenario.takes_to_stop) + _SAVING_STACKS
         pause = min(2.0**attempt.record.restarts_made, 60.0)
         bound = stopping + pause + scenario.check_takes + scenario.setup + _MARGIN
+        if "hang_gpu_driver" in self._promises.faults:
+            bound += rules.timings.check_limit
         if not all(self._has_own_supervisor(attempt, name) for name in attempt.members):
             bound += max(rules.replace_after, 15.0) + rules.grace + _TO_TAKE_BACK
         return bound

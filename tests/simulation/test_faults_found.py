@@ -5,7 +5,8 @@ from math import inf
 import pytest
 
 from tests.simulation import faults
-from tests.simulation.scripts import in_training, last_reading, played, posts, quick_job
+from tests.simulation.scripts import in_training, job, last_reading, members, played, posts, quick_job
+from tests.simulation.world import sleep
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -17,8 +18,8 @@ def test_a_rank_0_that_was_replaced_does_not_post_the_restart_too(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_readers_agree_where_a_loss_meets_the_time_limit(seed):
     script = in_training((faults.cut_off, "node1", 14))
-    job = quick_job(restarts=0, time_limit=12)
-    cluster = played(script, seed, size=4, job=job, takes_to_stop=inf, chatty=0)
+    limited = quick_job(restarts=0, time_limit=12)
+    cluster = played(script, seed, size=4, job=limited, takes_to_stop=inf, chatty=0)
     assert last_reading(cluster) in ("failed", "stopped")
 
 
@@ -27,3 +28,26 @@ def test_two_coordinators_that_meet_after_a_split_post_the_success_once(seed):
     script = in_training((faults.cut_off, "node0", 20))
     cluster = played(script, seed, spares=1, job=quick_job(peer_timeout=60), length=5, coupling="none")
     assert posts(cluster) == ["succeeded"]
+
+
+def test_a_check_that_never_ends_leaves_time_for_the_vote():
+    cluster = played(in_training((faults.hang_gpu_driver, "node1", 100)), size=2, spares=1, job=quick_job(), length=5)
+    assert members(cluster) == ["node0 node1", "node0 spare0"]
+
+
+def test_a_rank_0_that_is_never_introduced_does_not_stay_to_coordinate():
+    def script(cluster):
+        while not cluster.nodes["node0"].supervisor:
+            sleep(0.001)
+        faults.strike(cluster, faults.kill_controller, "node0")
+
+    cluster = played(script, size=2, job=job(restarts=3))
+    assert cluster.commands[-1].began < 70
+
+
+def test_a_run_that_down_has_stopped_is_not_called_failed_by_a_node_that_missed_it():
+    def script(cluster):
+        in_training((faults.cut_off, "node0", 40))(cluster)
+        faults.strike(cluster, faults.down, "node1")
+
+    assert last_reading(played(script, size=2, job=quick_job(peer_timeout=14))) == "stopped"

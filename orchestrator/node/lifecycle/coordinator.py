@@ -93,6 +93,7 @@ class Coordinator:
         self._checked_nodes: tuple[str, ...] = ()
         self._next_record: Record | None = None
         self._ballot: Ballot | None = None
+        self._vote_ends_at = inf
         self._proposal: Proposal | None = None
 
         self._next_beat = now
@@ -276,6 +277,7 @@ class Coordinator:
         else:
             self.phase = Phase.CANVASSING
             self._next_record = decision.record
+            self._vote_ends_at = now + self._timings.vote_limit
             self._ballot = voting.new_ballot(self._name, self._votes().values(), last=self._ballot)
 
     def _canvass(self, now: float) -> None:
@@ -403,7 +405,7 @@ class Coordinator:
         assert self._ballot
         if voting.is_outranked(self._ballot, votes.values()):
             self._try_again("another node has taken over", now + self._rules.beat_interval)
-        elif now >= self._check + self._timings.check_limit:
+        elif now >= self._vote_ends_at:
             mute = ", ".join([name for name in votes if name not in voted][:3])
             self._try_again(f"{mute} cannot write to its state_dir", now)
 

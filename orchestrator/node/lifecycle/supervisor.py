@@ -151,6 +151,7 @@ class Supervisor:
         self._stored: Stored | None = None
         self._last_to_store: StoredState | None = None
         self._linked = {name}
+        self._is_introduced = False
         self._is_leading = False
         self._is_terminated = False
         self._holds_gpus = name in state.record.members
@@ -248,6 +249,7 @@ class Supervisor:
     def _be_introduced(self, now: float) -> None:
         if self._expires_at < inf:
             self._expires_at = inf
+            self._is_introduced = True
             self._succession.led_until = now
 
     def _call_off(self, order: CallOff, now: float) -> None:
@@ -261,7 +263,7 @@ class Supervisor:
 
     def _hear(self, heard: Heard, now: float) -> None:
         node, message = heard.node, heard.message
-        if self._expires_at < inf:
+        if not self._is_introduced:
             return  # it does not know yet where the others are, which an attempt may need
         if not heard.is_relayed:
             self._linked.add(node)
@@ -352,11 +354,10 @@ class Supervisor:
     def _settle(self, now: float) -> None:
         if now >= self._expires_at:
             self._expires_at = inf
-            self._succession.led_until = now
             cause = Cause(Reason.EXPIRED, self._name)
             self._stop(cause, now)
             self._end(Ending(Result.UNKNOWN, self._record.attempt, cause, is_announced=True), now)
-        if not self._is_leading and self._expires_at == inf and now >= self._succession.takes_over_at:
+        if not self._is_leading and self._is_introduced and now >= self._succession.takes_over_at:
             self._is_leading = True
             self._coordinator.lead(now, self._succession.missed())
         if self.state != self._last_to_store:
@@ -399,7 +400,7 @@ class Supervisor:
             silences = dict(self._last_beat.silent) if self._last_beat else {}
             for node, since in self._succession.missed().items():
                 is_late = now - since > self._timings.late_after
-                if is_late and not self._is_leading and self._expires_at == inf and node in self._record.members:
+                if is_late and not self._is_leading and self._is_introduced and node in self._record.members:
                     silences[node] = now - since
             attempt.note_silences(silences)
 
@@ -426,7 +427,7 @@ class Supervisor:
         deadlines = [self._expires_at, now + self._rules.beat_interval]
         if self._is_leading:
             deadlines.append(self._coordinator.due)
-        elif self._expires_at == inf:
+        elif self._is_introduced:
             deadlines.append(self._succession.takes_over_at)
         if self.attempt and not self.attempt.outcome:
             deadlines.append(self.attempt.due)

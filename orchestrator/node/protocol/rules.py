@@ -37,6 +37,7 @@ class Timings:
     longest_backoff: float = 60.0
     check_again: float = 5.0  # after a check that too few nodes have passed
     check_limit: float = 90.0  # a node whose check takes longer has failed it
+    vote_limit: float = 25.0  # for a quorum to store a promise and then a record
     memory_release: float = 15.0  # for a driver to free the GPU memory of a job that has ended
     probe_answer: float = 4.0  # for an RDMA port to answer the probe
     probe_stage: float = 20.0  # for a node to take one of the probe's three stages, in a container too
