@@ -9,7 +9,7 @@ from orchestrator.node.lifecycle.notifications import Notify
 from orchestrator.node.protocol.pool import Ballot, Ending, Fitness, Outcome, Phase, Proposal, Result, Vote
 from orchestrator.node.protocol.rules import Rules
 from orchestrator.node.protocol.runs import DOWN, RESTART, Cause, NodeState, Reason
-from tests.lifecycle.samples import B_FAILED, B_LOST, RULES, STOPPED, WIPED, failed, record, status
+from tests.lifecycle.samples import B_FAILED, B_LOST, RULES, STOPPED, failed, record, status
 
 SPARE = status()
 ARMING = status(state=NodeState.ARMING)
@@ -39,6 +39,8 @@ class Pool:
         self.beats = {}
         self.posts = []
         self.agreed = None
+        self.attempt = of_record.get("attempt", 1)
+        self.told_of_next = []
 
     @property
     def beat(self):
@@ -51,7 +53,9 @@ class Pool:
             if told:
                 self.coordinator.hear(name, replace(told, clock=self.now + 500, echo=self.now), self.now)
         for action in self.coordinator.review(self.now, wall_time=1000 + self.now):
-            if isinstance(action, Send):
+            if isinstance(action, Send) and action.message.attempt > self.attempt:
+                self.told_of_next.append(action.node)
+            elif isinstance(action, Send):
                 self.beats[action.node] = action.message
             elif isinstance(action, Agreed):
                 self.agreed = action.record
@@ -285,13 +289,18 @@ def test_the_failure_is_posted_once_every_member_has_ended_or_is_silent():
     assert [each.text for each in pool.posts] == ["failed in attempt 1 on b: exit code 1"]
 
 
-@pytest.mark.parametrize(
-    ("of_a", "posts"), [(WITHDRAWN, 0), (replace(WITHDRAWN, outcome=WIPED), 1), (replace(ENDED, is_taken=True), 1)]
-)
+@pytest.mark.parametrize(("of_a", "posts"), [(replace(ENDED, is_failure_announced=True), 0), (ENDED, 1)])
 def test_a_failure_that_an_earlier_coordinator_has_posted_is_not_posted_again(of_a, posts):
     pool = running(name="b")
     assert pool.tell(a=of_a, b=CRASHED) is Phase.FENCING
-    assert len(pool.posts) == posts
+    assert (len(pool.posts), pool.beat.is_failure_announced) == (posts, True)
+
+
+def test_the_failure_is_posted_late_where_the_quorum_comes_late():
+    pool = Pool()
+    assert (pool.tell(a=ENDED, b=replace(CRASHED, is_taken=True)), pool.posts) == (Phase.FENCING, [])
+    pool.tell(b=CRASHED)
+    assert len(pool.posts) == 1
 
 
 def test_the_pause_before_the_check_grows_with_each_restart():
@@ -383,7 +392,7 @@ def test_the_next_record_is_agreed_once_a_quorum_has_promised_and_then_stored_it
     pool.tell(a=voting(ENDED, OURS, proposal))
     assert pool.agreed is None
     pool.tell(s=voting(SPARE, OURS, proposal))
-    assert (pool.agreed, pool.agreed.attempt) == (proposal.record, 2)
+    assert (pool.agreed, pool.told_of_next) == (proposal.record, ["b", "s"])
 
 
 def test_a_record_that_may_have_been_agreed_is_proposed_again():

@@ -48,6 +48,7 @@ def test_a_lease_counts_from_the_receivers_own_clock():
         (status(echo=17.0, has_finished=True), 18.0),
         (status(echo=17.0, ending=Ending(Result.STOPPED, 1)), 18.0),
         (status(echo=17.0, ending=Ending(Result.STOPPED, 1), has_withdrawn=True), -inf),
+        (status(echo=17.0, ending=Ending(Result.UNKNOWN, 1)), 17.0),
         (status(echo=17.0, is_taken=True), -inf),
         (status(echo=21.0), -inf),  # of a beat from before this node's reboot
     ],

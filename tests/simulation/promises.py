@@ -246,6 +246,7 @@ class Promises:
         view = control.view
         has_judged = before in (Phase.WATCHING, Phase.SWEEPING) and control.phase in (Phase.BETWEEN, Phase.DONE)
         unheard = [name for name in view.absent if view.reports[name].state not in FINAL]
+        unheard = [name for name in unheard if self._cluster.nodes[name].is_on]
         causes = [report.cause for report in view.reports.values() if report.cause]
         has_failed = bool(causes) and not any(cause.on_purpose for cause in causes)
         was_just_away = self._world.now - command.back_at < 10

@@ -51,3 +51,10 @@ def test_a_run_that_down_has_stopped_is_not_called_failed_by_a_node_that_missed_
         faults.strike(cluster, faults.down, "node1")
 
     assert last_reading(played(script, size=2, job=quick_job(peer_timeout=14))) == "stopped"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_spare_that_gets_rank_0_coordinates_at_once(seed):
+    script = in_training((faults.fail_gpu, "node0", 60), (faults.crash, "spare0", 0))
+    cluster = played(script, seed, size=2, spares=1, job=quick_job(peer_timeout=9), length=6, is_watched=False)
+    assert len(posts(cluster)) == 5

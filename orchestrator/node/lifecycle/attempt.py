@@ -133,9 +133,6 @@ class Attempt:
         self._set(state=NodeState.STOPPING, stopped_at=self._epoch + term_at)
         self._note_who_was_missing(cause, now)
 
-        if self.report.paused:  # TERM would need it to run, and a later attempt may have begun
-            self.kill(now)
-            return
         if cause.kind is Reason.HANG:
             self._plan(Do.SAVE_STACKS, now)
             term_at += self._timings.saving_stacks
@@ -210,7 +207,7 @@ class Attempt:
         if not self.is_under_lease:
             return []
         if self._final_state:
-            if now >= self.lease_end or self.report.paused:
+            if now >= self.lease_end or self.report.paused:  # TERM would need it to run, maybe beside a later attempt
                 self.kill(now)
             return []
         if self.report.paused and self._has_lease(now):

@@ -20,7 +20,8 @@ starts in ARMING, and passes through the phases until it has caught up with what
     ENDED       leave, once their job has ended
 
 In any phase the run has ENDED when every member has finished, when the user has stopped it, or when it has waited too
-long for nodes. CHECKING, CANVASSING and PROPOSING fall back to FENCING when the quorum is lost.
+long for nodes. CHECKING, CANVASSING and PROPOSING fall back to FENCING when the quorum is lost, and the last two
+also when the vote fails.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ class Coordinator:
         self._present: dict[str, Status] = {}
         self._waits_for = ""
         self._stall = ""
-        self._was_failure_told = False
+        self._is_failure_announced = False
 
         self._leading_since = now
         self._quorum_since = inf
@@ -128,18 +129,22 @@ class Coordinator:
         if status.ending and is_binding(status.ending, self._record):
             if not self._ending or status.ending.is_announced:
                 self._ending = status.ending
+                self.phase = Phase.ENDED
+        if status.is_failure_announced:
+            self._is_failure_announced = True
 
     def review(self, now: float, wall_time: float) -> list[CoordinatorAction]:
         """Go through as many phases as the nodes' statuses allow, and then send the beats that are due."""
         self._take_attendance(now)
-        self._end_if_over(now)
+        if self.phase is not Phase.ENDED:
+            self._end_if_over(now)
         if self.phase is Phase.ARMING:
             self._arm(now, wall_time)
         if self.phase is Phase.RUNNING:
             self._watch(now)
         if self.phase is Phase.STOPPING:
             self._stop(now)
-        if self.phase in BETWEEN_ATTEMPTS and self._quorum_since == inf:
+        if self.phase in BETWEEN_ATTEMPTS and not self._has_quorum:
             self.phase = Phase.FENCING
         if self.phase is Phase.FENCING:
             self._fence(now)
@@ -162,15 +167,13 @@ class Coordinator:
         else:
             self._quorum_since = inf
         hears_all_at_work = all(name in self._present for name in self.roster.unfinished)
-        self.is_able = self._quorum_since < inf or hears_all_at_work
+        self.is_able = self._has_quorum or hears_all_at_work
         if self._at_work():
             self._work_seen_at = now
 
     def _end_if_over(self, now: float) -> None:
         """Notice the ends that need no decision."""
-        if self._ending:
-            pass
-        elif not self.roster.unfinished:
+        if not self.roster.unfinished:
             self._end(Result.SUCCEEDED)
         elif self._cause and self._cause.on_purpose:
             self._end(Result.STOPPED)
@@ -180,8 +183,6 @@ class Coordinator:
             absent = [name for name in self.roster.pool if name not in self._present]
             result = Result.UNKNOWN if self.roster.is_quorum(absent) else Result.FAILED
             self._end(result, reason=self._waits_for)
-        if self._ending:
-            self.phase = Phase.ENDED
 
     # The phases, in order.
 
@@ -226,25 +227,24 @@ class Coordinator:
 
         # The nodes have not checked themselves yet, so this only shows whether a restart is out of the question.
         decision = self._decide(dict.fromkeys(self._available(), Fitness()))
-        has_quorum = self._quorum_since < inf
-        if isinstance(decision, policy.GiveUp) and (has_quorum or self._record.restarts_left == 0):
+        if isinstance(decision, policy.GiveUp) and (self._has_quorum or self._record.restarts_left == 0):
             self._end(Result.FAILED, reason=decision.reason)
             return
 
-        was_told_by_another = any(status.has_withdrawn and _knows_its_end(status) for status in self._present.values())
-        if has_quorum and not was_told_by_another:
-            self._actions.append(notifications.of_failure(self._record, self._cause, outcomes))
-        self._was_failure_told = has_quorum or was_told_by_another
         self.phase = Phase.FENCING
         self._next_check = now + policy.backoff(self._record, self._rules)
         self._gives_up_at = self._next_check + self._longest_wait
 
     def _fence(self, now: float) -> None:
+        assert self._cause
         outcomes = self.roster.outcomes()
         absent = self._absent_members()
-        if self._quorum_since == inf:
+        if not self._has_quorum:
             self._waits_for = f"{', '.join(absent[:3])} cannot be reached, and too few nodes are left to go on without"
             return
+        if not self._is_failure_announced:
+            self._is_failure_announced = True
+            self._actions.append(notifications.of_failure(self._record, self._cause, outcomes))
         if absent and now < self._quorum_since + self._timings.silent_after:
             return  # after an outage of the network, the nodes come back one by one
         for name in self._record.members:
@@ -276,6 +276,7 @@ class Coordinator:
             self._try_again(decision.obstacle, now + self._timings.check_again)
         else:
             self.phase = Phase.CANVASSING
+            self._waits_for = ""
             self._next_record = decision.record
             self._vote_ends_at = now + self._timings.vote_limit
             self._ballot = voting.new_ballot(self._name, self._votes().values(), last=self._ballot)
@@ -297,17 +298,16 @@ class Coordinator:
         votes = self._votes()
         accepters = voting.accepters(self._proposal, votes)
         if self.roster.is_quorum(accepters):
-            self._actions.append(Agreed(self._proposal.record))
+            self._hand_over(self._proposal.record, now)
         else:
             self._unless_vote_fails(votes, voted=accepters, now=now)
 
     def _wind_up(self, ending: Ending, now: float) -> None:
-        self.phase = Phase.ENDED
         self._ended_at = min(self._ended_at, now)
         if not ending.is_announced and self._may_announce_end(now):
             outcomes = self.roster.outcomes()
             if self._name in self._record.members or ending.result is not Result.UNKNOWN:
-                self._actions.append(notifications.of_ending(self._name, ending, outcomes, self._was_failure_told))
+                self._actions.append(notifications.of_ending(self._name, ending, outcomes, self._is_failure_announced))
             self._ending = ending = replace(ending, is_announced=True)
         # A job in its grace period still needs its lease renewed, so the coordinator leaves last.
         is_needed = any(status.ending is None or _is_busy(status) for status in self._present.values())
@@ -326,7 +326,7 @@ class Coordinator:
             return None
         name = max(silences, key=lambda each: silences[each])
 
-        if self._can_replace_the_absent():
+        if self._has_quorum and self._can_replace_the_absent():
             limit = max(self._rules.replace_after, 0.0 if is_running else self._timings.least_patience)
             if min(silences[name], now - self._quorum_since) >= limit:
                 return name
@@ -343,7 +343,7 @@ class Coordinator:
     def _can_replace_the_absent(self) -> bool:
         absent = self._absent_members()
         is_leased = lease.length(self._rules, self._record) < inf
-        return is_leased and self._quorum_since < inf and len(self._spares()) >= len(absent)
+        return is_leased and len(self._spares()) >= len(absent)
 
     def _hangs(self, now: float) -> bool:
         """True if no job has written for `hang_timeout`, by the word of every member that has not finished."""
@@ -377,6 +377,10 @@ class Coordinator:
         return is_first_in_line or now >= self._ended_at + self._rules.beat_interval
 
     @property
+    def _has_quorum(self) -> bool:
+        return self._quorum_since < inf
+
+    @property
     def _longest_wait(self) -> float:
         """How long the run waits for nodes, with its GPUs claimed. More restarts ask for more patience."""
         return self._rules.patience * (self._record.restarts_left + 1)
@@ -395,6 +399,12 @@ class Coordinator:
         self._ending = Ending(result=result, attempt=self._record.attempt, cause=self._cause, reason=reason)
         self.phase = Phase.ENDED
 
+    def _hand_over(self, record: Record, now: float) -> None:
+        """Tell every node of the next attempt. The first in that attempt's line then coordinates it."""
+        self._actions.append(Agreed(record))
+        news = Beat(attempt=record.attempt, phase=Phase.ARMING, clock=now, record=record)
+        self._actions += [Send(name, news) for name in self.roster.pool if name != self._name]
+
     def _try_again(self, obstacle: str, when: float) -> None:
         self.phase = Phase.FENCING
         self._waits_for = obstacle
@@ -411,7 +421,7 @@ class Coordinator:
 
     def _beat(self, now: float) -> None:
         """Send a beat to every node when one is due, or at once if there is news for them."""
-        news = self.phase, self._ending, self._check, self._ballot, self._waits_for, self.is_able
+        news = self.phase, self._ending, self._is_failure_announced, self._check, self._waits_for, self.is_able
         if now >= self._next_beat or news != self._last_news:
             self._last_news = news
             self._next_beat = now + self._rules.beat_interval
@@ -420,7 +430,7 @@ class Coordinator:
             for name in self.roster.pool:
                 self._actions.append(Send(name, self._beat_for(name, common, vouched_at)))
         self.due = self._next_beat
-        if self.phase is Phase.FENCING and self._next_check > now:
+        if self._next_check > now:
             self.due = min(self.due, self._next_check)
 
     def _common_beat(self, now: float) -> Beat:
@@ -432,6 +442,7 @@ class Coordinator:
             is_able=self.is_able,
             cause=None if self.phase is Phase.ARMING else self._cause,
             ending=self._ending,
+            is_failure_announced=self._is_failure_announced,
             finished=tuple(sorted(self.roster.finished)),
             silent={name: seconds for name, seconds in silences.items() if seconds > self._timings.late_after},
             spares=tuple(self._spares()),
@@ -483,7 +494,3 @@ def _has_started(status: Status) -> bool:
 
 def _is_busy(status: Status) -> bool:
     return status.state is not None and status.outcome is None
-
-
-def _knows_its_end(status: Status) -> bool:
-    return status.outcome is not None and status.outcome.state is not NodeState.UNKNOWN

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from math import inf
 
-from ..protocol.pool import Beat, Record, Status
+from ..protocol.pool import Beat, Record, Result, Status
 from ..protocol.rules import Rules
 from ..protocol.runs import NodeState
 from .roster import Roster
@@ -54,7 +54,9 @@ def all_vouched_at(roster: Roster, now: float) -> float:
 
 def _is_called_off(status: Status | None) -> bool:
     """True for a node that knows the run to have ended. It will never withdraw, so it vouches for good."""
-    return status is not None and status.ending is not None and not status.has_withdrawn
+    if status is None or status.ending is None or status.has_withdrawn:
+        return False
+    return status.ending.result is not Result.UNKNOWN  # one that has only lost touch may be taken back
 
 
 def fenced_at(roster: Roster, node: str, rules: Rules, record: Record) -> float:

@@ -152,7 +152,6 @@ class Supervisor:
         self._last_to_store: StoredState | None = None
         self._linked = {name}
         self._is_introduced = False
-        self._is_leading = False
         self._is_terminated = False
         self._holds_gpus = name in state.record.members
         self._expires_at = now + rules.timings.introduction + rules.timings.introduction_a_node * len(pool)
@@ -167,6 +166,8 @@ class Supervisor:
         self._coordinator = Coordinator(self._name, self._pool, self._rules, record, self._linked, now)
         self._succession = Succession(self._name, self._pool, record, self._timings, now)
         self._is_member = self._name in record.members
+        self._is_leading = False
+        self._is_failure_announced = False
         self._cause: Cause | None = None
         self._last_beat: Beat | None = None
         self._last_news: object = None
@@ -178,8 +179,6 @@ class Supervisor:
         if self._is_member and record.attempt <= self._missed_attempt:
             self._missed_outcome = Outcome(state=NodeState.UNKNOWN)
             self._vouched[""] = now  # to whomever, before the reboot
-        if self._is_leading:
-            self._coordinator.lead(now, silent_since={})
 
     def step(self, event: Event, now: float) -> list[Action]:
         if now - self.due > self._timings.stood_still:
@@ -253,7 +252,7 @@ class Supervisor:
             self._succession.led_until = now
 
     def _call_off(self, order: CallOff, now: float) -> None:
-        if not self.state.ending or self.state.ending.result is Result.UNKNOWN:
+        if not self.state.ending:
             is_silent = order.cause.kind is Reason.RESTART  # the run goes on, under new supervisors
             self._end(Ending(Result.STOPPED, self._record.attempt, order.cause, is_announced=is_silent), now)
         if self.attempt:
@@ -284,6 +283,8 @@ class Supervisor:
 
         # These are facts, whichever coordinator tells of them.
         self._coordinator.roster.finished.update(beat.finished)
+        if beat.is_failure_announced:
+            self._is_failure_announced = True
         attempt = self._current_attempt
         if attempt:
             attempt.renew_lease(lease.start_of(beat))
@@ -293,7 +294,7 @@ class Supervisor:
             self._last_beat = beat
             self._spares = beat.spares
             self._waits_for = beat.waits_for
-            self._note_silences(now)
+            self._note_silences(now)  # before the stop, which records them
         if beat.cause:
             self._stop(beat.cause, now)
         if beat.ending and (is_binding(beat.ending, self._record) or not (is_taken or self.is_job_alive)):
@@ -355,7 +356,6 @@ class Supervisor:
         if now >= self._expires_at:
             self._expires_at = inf
             cause = Cause(Reason.EXPIRED, self._name)
-            self._stop(cause, now)
             self._end(Ending(Result.UNKNOWN, self._record.attempt, cause, is_announced=True), now)
         if not self._is_leading and self._is_introduced and now >= self._succession.takes_over_at:
             self._is_leading = True
@@ -486,6 +486,7 @@ class Supervisor:
             cause=cause,
             outcome=outcome,
             ending=self.state.ending,
+            is_failure_announced=self._is_failure_announced,
             is_leaving=self._is_leaving,
             quiet_for=quiet_for,
             stall=stall,

@@ -149,6 +149,7 @@ class Beat:
     record: Optional[Record] = None  # for a receiver that may not have it
     cause: Optional[Cause] = None
     ending: Optional[Ending] = None
+    is_failure_announced: bool = False  # some coordinator has posted it
     finished: Tuple[str, ...] = ()  # the members whose command has exited with 0
     silent: Dict[str, float] = field(default_factory=dict)  # members that are late, with their seconds of silence
     spares: Tuple[str, ...] = ()  # those that stand by
@@ -175,6 +176,7 @@ class Status:
     cause: Optional[Cause] = None
     outcome: Optional[Outcome] = None
     ending: Optional[Ending] = None
+    is_failure_announced: bool = False  # as some beat has said
     is_leaving: bool = False  # it takes part in no further attempt
     quiet_for: Optional[float] = None  # seconds since its job last wrote output, or started
     stall: str = ""  # from rank 0, in words
