@@ -41,7 +41,7 @@ def ended(attempt, now):
     attempt.hear(Happened.EMPTIED, now)
     assert left_alone(attempt, now, until=now + 1000) == []
     attempt.hear(Examined(replace(WIPED, error_line="last words")), now)
-    assert attempt.report.state is attempt.outcome.state
+    assert (attempt.report.state, attempt.report.paused) == (attempt.outcome.state, False)
     return attempt.outcome
 
 
@@ -84,8 +84,10 @@ def test_a_job_is_kept_paused_without_a_lease_though_others_wake_it():
     attempt = running()
     attempt.renew_lease(-5.0)
     assert left_alone(attempt, 2.0, until=73.5) == [(73.0, Do.PAUSE), (73.2, Do.PAUSE), (73.4, Do.PAUSE)]
+    assert attempt.tick(73.5) == []
     attempt.renew_lease(10.0)
     assert left_alone(attempt, 80.0, until=82) == [(80.0, Do.RESUME)]
+    assert attempt.tick(81.0) == []
     assert (attempt.report.paused, attempt.last_output) == (False, 80.0)
 
 
@@ -189,6 +191,13 @@ def test_a_stall_is_reported_and_stops_the_job_at_collective_timeout(limit, seco
     attempt.hear(Reviewed(stall(seconds)), 40.0)
     assert attempt.report.stall == (stall(seconds) if is_reported else None)
     assert attempt.report.cause == (Cause(Reason.HANG, "b") if is_stopped else None)
+
+
+def test_a_stall_that_is_over_is_reported_no_more():
+    attempt = running()
+    attempt.hear(Reviewed(stall(30)), 40.0)
+    attempt.hear(Reviewed(None), 41.0)
+    assert attempt.report.stall is None
 
 
 def test_a_job_that_is_paused_or_ending_has_not_stalled():

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.node.lifecycle.coordinator import Agreed, Coordinator, Send, is_binding
 from orchestrator.node.lifecycle.notifications import Notify
-from orchestrator.node.protocol.pool import Ballot, Ending, Fitness, Outcome, Phase, Proposal, Result, Vote
+from orchestrator.node.protocol.pool import Ballot, Ending, Failure, Fitness, Outcome, Phase, Proposal, Result, Vote
 from orchestrator.node.protocol.rules import Rules
 from orchestrator.node.protocol.runs import DOWN, RESTART, Cause, NodeState, Reason
 from tests.lifecycle.samples import B_FAILED, B_LOST, RULES, STOPPED, failed, record, status
@@ -220,6 +220,21 @@ def test_with_no_job_at_stake_it_blames_nobody_and_leaves_in_the_end(name, posts
     assert len(pool.posts) == posts
 
 
+def test_a_member_that_has_finished_has_no_job_at_stake_while_its_last_processes_end():
+    pool = running()
+    pool.tell(a=replace(RUNNING, has_finished=True), b=None)
+    assert pool.wait(100) is Phase.RUNNING
+
+
+def test_its_own_standstill_does_not_count_as_waiting_for_a_sign_of_work():
+    pool = running(rules=replace(RULES, peer_timeout=20), restarts_left=1)
+    pool.tell(a=FINISHED, b=None)
+    pool.wait(15)
+    pool.now += 100
+    pool.coordinator.forgive(100, pool.now)
+    assert pool.seconds_in_phase() == 31
+
+
 def test_a_hang_needs_the_word_of_every_member():
     pool = running(rules=replace(RULES, hang_timeout=30))
     quiet = replace(RUNNING, quiet_for=30.0)
@@ -276,6 +291,10 @@ def test_it_is_able_with_a_quorum_or_with_every_member_that_has_not_finished():
     pool.tell(b=None)
     pool.wait(10)
     assert (pool.beat.is_able, pool.beat.finished) == (True, ("b",))
+    with_spare = running()
+    with_spare.tell(b=None)
+    with_spare.wait(10)
+    assert with_spare.beat.is_able
 
 
 # Stopping and fencing.
@@ -369,7 +388,7 @@ def test_a_node_that_does_not_finish_its_check_is_replaced():
     pool.now += 1
     assert pool.tell() is Phase.CANVASSING
     assert pool.tell_all(vote=Vote(pool.beat.ballot)) is Phase.PROPOSING
-    assert pool.beat.proposal.record.members == ("a", "s")
+    assert pool.beat.proposal.record.replacements[0].reason == "does not finish its check"
 
 
 def test_with_too_few_fit_nodes_it_checks_again_until_it_gives_up():
@@ -380,6 +399,19 @@ def test_with_too_few_fit_nodes_it_checks_again_until_it_gives_up():
         assert pool.beat.waits_for == "a is hot, and no spare is fit to take its place"
         assert pool.seconds_in_phase() == 5
     assert (pool.now - began, pool.beat.ending.result, pool.posts[-1].event) == (40, Result.FAILED, "end")
+
+
+def test_the_policy_may_give_up_only_once_it_knows_that_no_spare_is_fit():
+    twice = (Failure(culprit="b", error="OOM"),) * 2
+    pool = running(failures=twice)
+    pool.tell(a=ENDED, b=replace(CRASHED, outcome=failed("OOM")))
+    pool.wait(1)
+    pool.tell(s=status(fitness=Fitness(pool.beat.check, "is hot")))
+    assert (
+        pool.tell(**{name: replace(pool.statuses[name], fitness=Fitness(pool.beat.check)) for name in "ab"})
+        is Phase.ENDED
+    )
+    assert pool.beat.ending.reason == "three attempts in a row have failed with the same error, OOM"
 
 
 def test_the_next_record_is_agreed_once_a_quorum_has_promised_and_then_stored_it():
@@ -419,6 +451,13 @@ def test_nodes_that_cannot_store_their_vote_are_named():
 
 
 # The end.
+
+
+def test_the_run_has_succeeded_once_every_member_has_finished():
+    pool = running(name="s")
+    assert pool.tell(a=FINISHED, b=FINISHED) is Phase.ENDED
+    pool.wait(2)
+    assert pool.posts == [Notify("end", "succeeded", "succeeded")]
 
 
 def test_it_leaves_last_so_that_jobs_in_their_grace_keep_their_lease():

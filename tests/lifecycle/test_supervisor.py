@@ -44,13 +44,13 @@ FAILED = Ending(Result.FAILED, 1, A_FAILED, is_announced=True)
 class Node:
     """A supervisor whose disk answers at once, unless `disk_error` is None."""
 
-    def __init__(self, name="b", of_record=None, is_introduced=True, disk_error="", **missed):
+    def __init__(self, name="b", of_record=None, is_introduced=True, disk_error="", rules=RULES, **missed):
         self.now = 100.0
         self.disk_error = disk_error
         self.sent = {}  # the last message to each node
         self.done = []  # all other actions
         state = StoredState(of_record or record(), generation=7)
-        self.supervisor = Supervisor(name, tuple("abs"), RULES, state, self.now, epoch=1000.0, **missed)
+        self.supervisor = Supervisor(name, tuple("abs"), rules, state, self.now, epoch=1000.0, **missed)
         self.feed(Signal.INTRODUCED if is_introduced else Signal.TIME)
 
     @property
@@ -225,7 +225,10 @@ def test_it_takes_facts_from_any_coordinator_but_obeys_only_the_one_that_it_foll
     assert node.hear(sender="s", finished=("a",)) == []
     assert node.sent["s"].is_taken and not node.status.is_taken
     assert (node.report.finished_ranks, node.supervisor.standing().spares) == ((0,), ("s",))
-    assert node.hear(sender="s", cause=A_FAILED) == [Do.TERM]
+    assert node.hear(sender="s", cause=A_FAILED, is_failure_announced=True) == [Do.TERM]
+    assert node.status.is_failure_announced
+    node.hear(sender="s", ending=FAILED)
+    assert node.status.ending == FAILED
 
 
 def test_it_tells_each_coordinator_when_it_last_vouched_to_another():
@@ -275,6 +278,49 @@ def test_orders_and_beats_of_an_earlier_attempt_stop_nothing():
     assert (node.status.record, node.status.echo) == (SECOND, -1)
 
 
+@pytest.mark.parametrize(("is_relayed", "is_stopped"), [(False, True), (True, False)])
+def test_without_the_probe_only_a_member_that_was_heard_directly_can_be_lost(is_relayed, is_stopped):
+    node = Node("a", rules=replace(RULES, peer_timeout=6, is_network_proved=False))
+    node.feed(Happened.ARMED, Heard("b", status(state=NodeState.ARMED), is_relayed))
+    assert (Do.TERM in node.wait(20)) is is_stopped
+
+
+def test_a_coordinator_that_thaws_gives_the_others_time_to_answer():
+    node = Node("a", record(restarts_left=0), rules=replace(RULES, peer_timeout=20))
+    node.feed(Happened.ARMED)
+    node.wait(1)
+    node.now += 100
+    node.feed(Signal.TIME)
+    assert node.wait(15) == []
+    assert node.wait(5) == [Do.TERM]
+
+
+def test_the_wait_for_the_first_coordinator_begins_with_the_first_introduction():
+    node = Node(is_introduced=False)
+    for seconds in (30, 5):
+        node.wait(seconds)
+        node.feed(Signal.INTRODUCED, Signal.TIME)
+    assert node.sent == {}
+    node.wait(1.1)
+    assert "s" in node.sent
+
+
+def test_a_beat_of_an_earlier_attempt_gets_no_vouch():
+    node = Node(of_record=SECOND)
+    node.hear(sender="s")
+    node.hear(attempt=2)
+    assert node.status.vouched_elsewhere is None
+
+
+def test_it_tells_of_the_latest_vouch_to_any_other_coordinator():
+    node = running()
+    node.wait(4)
+    node.hear(sender="s")
+    node.wait(1)
+    node.feed(Heard("t", beat(attempt=0)))
+    assert node.sent["t"].vouched_elsewhere == 1
+
+
 # Between attempts.
 
 
@@ -302,6 +348,7 @@ def test_it_makes_each_check_once():
 def test_it_tells_of_a_vote_only_once_that_is_on_its_disk():
     node, proposal = between_attempts(), Proposal(BALLOT, SECOND)
     node.disk_error = "No space"
+    node.hear(Phase.CANVASSING, ballot=BALLOT)
     node.hear(Phase.CANVASSING, ballot=BALLOT)
     assert node.status.vote == Vote()
     node.disk_error = ""
@@ -376,6 +423,18 @@ def test_term_ends_its_part_and_not_the_run():
     assert node.feed(Signal.TERMINATED) == [Do.TERM]
     assert (node.status.cause, node.status.is_leaving, node.status.ending) == (Cause(Reason.SIGNAL, "b"), True, None)
     assert Claims.LEAVE in node.end_job()
+
+
+def test_a_coordinator_that_gets_term_does_not_wait_for_the_others():
+    node = Node("a")
+    assert Claims.LEAVE in node.feed(Signal.TERMINATED) + node.end_job()
+
+
+def test_a_node_that_got_term_arms_no_later_attempt():
+    node = running()
+    node.feed(Signal.TERMINATED)
+    node.hear(attempt=2, record=SECOND)
+    assert node.end_job()[0].refusal
 
 
 def test_term_stops_nothing_on_a_spare_or_on_a_node_that_has_finished():

@@ -100,7 +100,7 @@ def _run(test: pytest.Item) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.mutation", description="Count the bugs that tests notice.")
-    parser.add_argument("package", type=Path, help="the folder to mutate")
+    parser.add_argument("package", type=Path, help="the folder or file to mutate")
     parser.add_argument("tests", nargs="+")
     parser.add_argument("--survivors", action="store_true", help="try only those of the last run")
     parser.add_argument("--seconds", type=float, default=30.0, help="of CPU time for each mutant, at most")

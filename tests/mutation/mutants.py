@@ -67,9 +67,9 @@ class _Replace(ast.NodeTransformer):
         return ast.copy_location(self._new, node) if node is self._old else self.generic_visit(node)
 
 
-def of_package(folder: Path) -> Iterator[Mutant]:
-    """`folder` is relative to the project's root."""
-    for path in sorted(folder.rglob("*.py")):
+def of_package(package: Path) -> Iterator[Mutant]:
+    """`package` is a folder or one file, relative to the project's root."""
+    for path in sorted(package.rglob("*.py")) if package.is_dir() else [package]:
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.FunctionDef):
                 yield from _of_function(path, None, node)

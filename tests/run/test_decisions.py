@@ -1,24 +1,18 @@
 import time
+from dataclasses import replace
+from math import inf
 from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.inventory.model import Job
-from orchestrator.node.protocol.runs import (
-    DOWN,
-    Cause,
-    Holdings,
-    KnownAttempt,
-    Manifest,
-    NodeState,
-    Reason,
-    Report,
-    Rules,
-    Sequel,
-)
-from orchestrator.run import fencing
+from orchestrator.node.protocol.orders import Holdings, Standing
+from orchestrator.node.protocol.pool import Ending, Result
+from orchestrator.node.protocol.rules import Rules
+from orchestrator.node.protocol.runs import DOWN, Cause, KnownAttempt, NodeState, Reason, Report
+from orchestrator.run import fencing, standing
 from orchestrator.run.notices import Notices
-from orchestrator.run.states import most_missed, run_state, updated
+from orchestrator.run.states import lost_nodes, most_missed, run_state, updated
 from orchestrator.run.view import AttemptView
 
 FAILED, LOST = Cause(Reason.FAILED, "a"), Cause(Reason.LOST, "b")
@@ -84,13 +78,39 @@ def test_a_cut_off_node_that_speaks_first_gets_rank_0_no_warning():
     assert warnings == ["b: silent; the other nodes do not hear it"]
 
 
-def test_a_controller_makes_an_attempt_only_once_a_restart_in_place_is_ruled_out():
-    def answer(number, generation):
-        manifest = Manifest("run", 0, number, 0, ("a", "b"), None, None, generation)
-        return {"a": Holdings([KnownAttempt("run", number, manifest, Report())], 0, 0)}
+def test_of_two_nodes_that_miss_each_other_the_one_that_stood_still_is_lost():
+    a = report("stopped", cause=LOST, silent_at_stop=("b",))
+    b = report("stopped", cause=Cause(Reason.LOST, "a"), silent_at_stop=("a",))
+    assert lost_nodes({"a": a, "b": b}) == ["a", "b"]
+    assert lost_nodes({"a": a, "b": replace(b, stood_still=20.0)}) == ["b"]
 
-    assert [fencing.is_overtaken(1, answer(*known), 7) for known in ((1, 7), (2, 7), (2, 0))] == [False, True, False]
-    undecided = dict.fromkeys("ab", report("failed", sequel=Sequel.POSSIBLE))
-    assert fencing.may_be_overtaken(undecided, ["spare"])
-    assert not fencing.may_be_overtaken(undecided, ["b"])
-    assert not fencing.may_be_overtaken({**undecided, "b": report("failed")}, ["spare"])
+
+@pytest.mark.parametrize(
+    ("of_b", "answered", "seconds"),
+    [
+        (report("stopped"), "as", 0),
+        (report("unknown", leased=True, lease_seconds=65), "as", (65 + 35) * 1.01 + 3 - 10),
+        (report("unknown"), "as", inf),
+        (report("stopped"), "a", inf),  # b and the spare are enough for an attempt that nobody sees
+    ],
+)
+def test_restart_waits_until_a_node_out_of_reach_has_stopped_itself(of_b, answered, seconds):
+    of_a = report("stopped", stopped_at=90.0)
+    answers = dict.fromkeys(answered, Holdings([KnownAttempt("run", 1, None, of_a)], mark=7, time=100.0))
+    assert fencing.wait_before_restart(1, {"a": of_a, "b": of_b}, Rules(), answers, "abs", 7) == seconds
+
+
+@pytest.mark.parametrize(
+    ("stronger", "weaker"),
+    [
+        (Ending(Result.SUCCEEDED, 2), Ending(Result.STOPPED, 2, DOWN, is_announced=True)),
+        (Ending(Result.STOPPED, 1, DOWN), Ending(Result.FAILED, 2, LOST, is_announced=True)),
+        (Ending(Result.FAILED, 2, LOST), Ending(Result.UNKNOWN, 2, is_announced=True)),
+        (None, Ending(Result.UNKNOWN, 2)),
+        (None, Ending(Result.FAILED, 1, LOST)),
+    ],
+)
+def test_every_reader_takes_the_same_ending_from_a_pool_that_was_split(stronger, weaker):
+    answers = [Standing(attempt=2, ending=ending, is_live=not ending) for ending in (stronger, weaker)]
+    for in_order in (answers, answers[::-1]):
+        assert standing.merged(Standing(), in_order, may_go_on_unheard=False).ending == stronger

@@ -63,7 +63,8 @@ def _check_readers_agree(cluster: Any, readers: list[Any]) -> None:
     if (owners.state, owners.attempt) != (others.state, others.attempt) and len(promises.launches) == 1:
         raise Broken("status", f"the owner reads {owners}, and another {others}")
     is_undisturbed = not promises.losses and not promises.has_user_stepped_in
-    if is_undisturbed and started[-1].has_succeeded and owners.state != "succeeded":
+    was_end_noticed_late = "freeze_supervisor" in promises.faults  # a time limit or a stop may have come first
+    if is_undisturbed and not was_end_noticed_late and started[-1].has_succeeded and owners.state != "succeeded":
         raise Broken("status", f"{started[-1]} has succeeded, and the owner reads {owners.state}")
 
 
