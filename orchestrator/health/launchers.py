@@ -18,7 +18,11 @@ from orchestrator.inventory.model import Job
 from orchestrator.shell_text import simple_commands
 from orchestrator.transfer import sync
 
-_MPI_FLAGS = ("hostfile", "machinefile", "default-hostfile", "host", "hosts", "H", "f")
+# Open MPI's, and then those that only MPICH's Hydra has.
+_MPI_FLAGS = (
+    *("H", "host", "hostfile", "machinefile", "default-hostfile"),
+    *("f", "hosts", "hostlist", "machine", "machines", "machinelist"),
+)
 # Each launcher's flags that name hosts, without their dashes.
 _HOST_FLAGS = {
     "deepspeed": ("hostfile", "H"),
@@ -28,13 +32,22 @@ _HOST_FLAGS = {
     "mpiexec": _MPI_FLAGS,
     "orterun": _MPI_FLAGS,
     "prterun": _MPI_FLAGS,
+    "oshrun": _MPI_FLAGS,
     "horovodrun": ("hostfile", "hosts", "H", "host-discovery-script"),
     "colossalai": ("hostfile", "host", "H"),
-    "pdsh": ("w", "a", "g"),
-    "clush": ("w", "a", "g", "hostfile", "machinefile"),
+    "pdsh": ("w", "a", "A", "g", "j", "P"),
+    "clush": ("w", "a", "all", "g", "group", "hostfile", "machinefile"),
     "pssh": ("h", "H", "hosts", "host"),
     "parallel-ssh": ("h", "H", "hosts", "host"),
 }
+# The launchers' flags that take no value, so that the word after one is the user's program.
+_SWITCHES = re.compile(
+    r"allow-run-as-root|(no)?oversubscribe|(tag|timestamp)-output|report-bindings|display-.*|merge-stderr-to-stdout|"
+    r"by(core|node|slot)|bind-to-(core|socket)|pernode|nolocal|noprefix|use-hwthread-cpus|q|quiet|v|verbose|"
+    r"g?env(all|none)|prepend-rank|print-all-exitcodes|(enable|disable)-.*|module|no-python|no-local-rank"
+)
+# pdsh and clush take short flags in one word, as in `-bw gpu[1-4]` and `-wgpu1`.
+_JOINED_SHORT_FLAGS = re.compile(r"-[bBLNSqv]*([waAg])(.*)")
 _FLAGS_WITH_TWO_VALUES = ("mca", "gmca", "prtemca", "genv", "env")
 _BEFORE_A_PROGRAM = re.compile(r"\w+=.*|exec|env|time|nohup|sudo|uv|run|then|do|else|[({]|python[\d.]*|-.*", re.DOTALL)
 _USERS_PROGRAM = re.compile(r"(.*/)?(python[\d.]*|bash|sh|torchrun)|.*\.(py|sh)")
@@ -120,7 +133,19 @@ def _launches(commands: list[list[str]]) -> Iterator[_Launch]:
         if program in ("bash", "sh") and words[2:] and re.fullmatch(r"-\w*c", words[1]):
             yield from _launches(simple_commands(words[2]))
         elif program in _HOST_FLAGS and not words[0].endswith((".sh", ".py", ".launch")):
-            yield from _launch(program, _own_flags(words[1:]))
+            arguments = _split_short_flags(words[1:]) if program in ("pdsh", "clush") else words[1:]
+            yield from _launch(program, _own_flags(arguments))
+
+
+def _split_short_flags(words: list[str]) -> list[str]:
+    split = []
+    for word in words:
+        if joined := _JOINED_SHORT_FLAGS.fullmatch(word):
+            flag, value = joined.groups()
+            split.append(f"-{flag}={value}" if value else f"-{flag}")
+        else:
+            split.append(word)
+    return split
 
 
 def _launch(program: str, flags: dict[str, str]) -> Iterator[_Launch]:
@@ -129,12 +154,15 @@ def _launch(program: str, flags: dict[str, str]) -> Iterator[_Launch]:
         "no-ssh" in values
         or values.get("num-nodes") == "1"
         or values.get("deepspeed-multinode-launcher") in ("standard", "nossh")
-        or values.get("include", "").startswith("localhost")
+        or (values.get("num-machines") == "1" and "mpirun-hostfile" not in values)
+        or values.get("include", values.get("i", "")).startswith("localhost")
     )
     if stays_on_this_node:
         return
     named = [flag for flag in flags if flag.lstrip("-").replace("_", "-") in _HOST_FLAGS[program]]
-    if named and (named[0] == "-a" or not _THIS_HOST.fullmatch(flags[named[0]])):
+    if flags.get("-f", "").isdecimal():  # no host file, but a flag of a program such as all_reduce_perf
+        named = [flag for flag in named if flag != "-f"]
+    if named and (named[0] in ("-a", "-A", "--all") or not _THIS_HOST.fullmatch(flags[named[0]])):
         yield _Launch(program, flag=named[0], hosts=flags[named[0]])
     elif not named and program == "deepspeed" and not values.keys() & {"help", "h"}:
         yield _Launch(program, flag="", hosts="")
@@ -148,7 +176,7 @@ def _own_flags(words: list[str]) -> dict[str, str]:
         if word.startswith("-"):
             name, equals, value = word.partition("=")
             flags[name] = value if equals or following.startswith("-") else following
-            if equals:
+            if equals or _SWITCHES.fullmatch(name.lstrip("-").replace("_", "-")):
                 room_for_values = 0
             else:
                 room_for_values = 2 if name.lstrip("-") in _FLAGS_WITH_TWO_VALUES else 1
