@@ -9,11 +9,11 @@ from itertools import dropwhile
 from orchestrator.errors import InputError
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job
+from orchestrator.node.launcher_flags import launcher_of
+from orchestrator.node.protocol.overrides import LOOPBACK
 from orchestrator.shell_text import simple_commands
 from orchestrator.text import count
 
-_SWITCHES = ("--standalone", "--module", "-m", "--no-python", "--run-path", "--virtual-local-rank")
-_LOOPBACK = re.compile(r"(?:localhost|127\.[\d.]+)(?::.*)?")
 _FIX = "Take it out: orch gives torchrun each node's own values."
 
 
@@ -40,19 +40,15 @@ def _doubts(flags: dict[str, str], nnodes: int) -> Iterator[str]:
         if static and flags.get("--node-rank", "").isdecimal():
             yield f"--node-rank {flags['--node-rank']}, so every node would take that rank"
         place = "--rdzv-endpoint" if "--rdzv-endpoint" in flags else "--master-addr"
-        if _LOOPBACK.fullmatch(flags.get(place, "")):
+        host = re.sub(r"(?<!:):[^:]*$", "", flags.get(place, ""))  # without its port
+        if LOOPBACK.fullmatch(host):
             yield f"{place} {flags[place]}, so each node would look for rank 0 on itself"
 
 
 def _flags(words: list[str]) -> dict[str, str]:
-    """torchrun's own, which end at the script."""
-    rest = dropwhile(re.compile(r"exec$|\w+=").match, words)
-    flags: dict[str, str] = {}
-    if next(rest, "").rpartition("/")[2] == "torchrun":
-        for word in rest:
-            if not word.startswith("-"):
-                break
-            name, given, value = word.partition("=")
-            name = name.replace("_", "-")
-            flags[name] = value if given or name in _SWITCHES else next(rest, "")
-    return flags
+    """Returns the value of each of torchrun's flags, or nothing if the words run another program."""
+    command = list(dropwhile(re.compile(r"exec$|\w+=").match, words))
+    launcher = launcher_of(command)
+    if not launcher or not launcher.is_torchrun:
+        return {}
+    return {name: flag.value for name, flag in launcher.flags.items()}

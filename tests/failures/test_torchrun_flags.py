@@ -20,6 +20,7 @@ def warnings(command, nnodes=2):
         ("cd x && A=1 exec torchrun --nproc_per_node 8 \\\n --node_rank 0 train.py | tee log", "--node-rank 0"),
         ("torchrun --master_addr=127.0.0.1 -m train", "--master-addr 127.0.0.1"),
         ("torchrun --rdzv-backend c10d --rdzv-endpoint localhost:29400 train.py", "--rdzv-endpoint localhost:29400"),
+        ("python3 -u -m torch.distributed.launch --use_env --node_rank=0 train.py", "--node-rank 0"),
         ("[ $NODE_RANK = 0 ] || exit; torchrun --standalone train.py", "--standalone"),
     ],
 )

@@ -5,24 +5,14 @@ A script can set them in any way, so they are read from the process that uses th
 
 from __future__ import annotations
 
-import os
 from typing import Mapping, Sequence
 
+from ..launcher_flags import launcher_of
 from ..protocol.overrides import LOOPBACK, Override
 from ..runtime import processes
 from . import rendezvous
 
 NAMES = ("NNODES", "NODE_RANK", "MASTER_ADDR")
-_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
-_TORCHRUN_SWITCHES = (
-    "--standalone",
-    "--module",
-    "-m",
-    "--no-python",
-    "--run-path",
-    "--use-env",
-    "--virtual-local-rank",
-)
 _FLAGS = {  # torchrun's and accelerate's; of two for one name, the later wins
     "--nnodes": "NNODES",
     "--num-machines": "NNODES",
@@ -44,7 +34,7 @@ def of_processes(pids: list[int], planned: Mapping[str, str]) -> tuple[Override,
     """Reads the job's launcher, or else its first process that has loaded torch. Returns None if there is neither."""
     for pid in pids:
         words = processes.read(pid, "cmdline").decode(errors="replace").split("\0")
-        if _launcher_arguments(words) is not None:
+        if launcher_of(words):
             return of_process(words, _environment(pid), planned)
     for pid in pids:
         if rendezvous.uses_torch([pid]):
@@ -54,11 +44,11 @@ def of_processes(pids: list[int], planned: Mapping[str, str]) -> tuple[Override,
 
 def of_process(words: Sequence[str], env: Mapping[str, str], planned: Mapping[str, str]) -> tuple[Override, ...]:
     """Takes a process's command line and environment."""
-    arguments = _launcher_arguments(words)
-    prefix = "" if arguments is None else "PET_"  # torchrun reads these, and not the plain names
+    launcher = launcher_of(words)
+    prefix = "PET_" if launcher else ""  # torchrun reads these, and not the plain names
     values = {name: env.get(prefix + name, "") for name in NAMES}
     written = {name: f"{prefix}{name}={values[name]}" for name in NAMES}
-    flags = _flags(arguments or [])
+    flags = launcher.flags if launcher else {}
     for flag, name in _FLAGS.items():
         if flag in flags:
             spelling, value = flags[flag]
@@ -70,7 +60,8 @@ def of_process(words: Sequence[str], env: Mapping[str, str], planned: Mapping[st
     if "--standalone" in flags:
         values["MASTER_ADDR"] = "localhost"
         written["MASTER_ADDR"] = "--standalone"
-    if "--standalone" in flags or flags.get("--rdzv-backend", ("", "static"))[1] != "static":
+    is_dynamic = "--rdzv-backend" in flags and flags["--rdzv-backend"].value != "static"
+    if "--standalone" in flags or is_dynamic:
         values["NODE_RANK"] = ""  # the rendezvous hands out the ranks
     return _departures([Override(name, values[name], written[name]) for name in NAMES], planned)
 
@@ -79,35 +70,6 @@ def _departures(found: list[Override], planned: Mapping[str, str]) -> tuple[Over
     if LOOPBACK.fullmatch(planned.get("MASTER_ADDR", "")):  # the nodes are one machine, which has many such names
         found = [each for each in found if each.written == "--standalone" or not LOOPBACK.fullmatch(each.value)]
     return tuple(each for each in found if each.value and each.value != planned.get(each.name))
-
-
-def _launcher_arguments(words: Sequence[str]) -> Sequence[str] | None:
-    """What follows `python torchrun`, `python -m torch.distributed.run` or `python accelerate launch`."""
-    if not words or not os.path.basename(words[0]).startswith("python"):
-        return None
-    for index, word in enumerate(words[1:], start=1):
-        program = os.path.basename(word)
-        if program in _TORCHRUN:
-            return words[index + 1 :]
-        if program == "accelerate" and "launch" in words[index + 1 : index + 2]:
-            return words[index + 2 :]
-        if not word.startswith("-"):
-            break
-    return None
-
-
-def _flags(arguments: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """The launcher's own flags, which end at the script, each with its spelling and its value."""
-    flags = {}
-    rest = list(arguments)
-    while rest and rest[0].startswith("-"):
-        spelling, equals, value = rest.pop(0).partition("=")
-        flag = spelling.replace("_", "-")
-        takes_next = rest and not rest[0].startswith("-") and not rest[0].endswith(".py")
-        if takes_next and not equals and flag not in _TORCHRUN_SWITCHES:
-            value = rest.pop(0)
-        flags[flag] = (spelling, value)
-    return flags
 
 
 def _environment(pid: int) -> dict[str, str]:
