@@ -49,6 +49,17 @@ def test_a_restart_from_another_machine_is_seen(local, words):
     assert "succeeded" in local.orch(*words).expect().stdout
 
 
+@pytest.mark.parametrize(
+    ("words", "shown"), [(["logs"], "all well"), (["logs", "-f"], "all well"), (["why"], "Nothing failed in attempt 2")]
+)
+def test_logs_and_why_see_a_restart_from_another_machine(local, words, shown):
+    local.inventory(job={"command": "cat ~/mended"})
+    run = local.orch("up", "--json").expect(1).json()["run"]
+    (local.home / "mended").write_text("all well\n")
+    local.orch("restart", run, env={"ORCH_HOME": local.home / "elsewhere"}).expect()
+    assert shown in local.orch(*words).expect().stdout
+
+
 def test_a_node_that_cannot_be_asked_is_named(make_cluster):
     cluster = make_cluster(1)
     cluster.inventory(job={"command": EARLY_THEN_FINAL})

@@ -48,6 +48,7 @@ def command(
     nodes, access = ",".join(node or ()), cache(lambda: options.access(accept_new, ask_pass))
     with Contact(access, reporter) as contact:
         found = _find(run, inventory, contact)
+        contact.find_restarts(found)
         names = node_names(found, nodes)
         selection = Selection(names, attempt and lookup.attempt(found, attempt).number, start, pattern, tail, rank)
         if not follow:

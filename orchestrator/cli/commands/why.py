@@ -48,6 +48,7 @@ def command(
     else:
         with options.contact(accept_new, ask_pass) as contact:
             run = lookup.find(words[0] if words else None, inventory, contact)
+            contact.find_restarts(run)
             options.warn_of_missing_logs(contact.pull_logs(run))
         chosen = lookup.attempt(run, attempt)
         nodes = len(chosen.names)
