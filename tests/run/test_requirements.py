@@ -1,6 +1,7 @@
 """Real pip and uv, with wheels that are made here."""
 
 import shutil
+import subprocess
 import zipfile
 
 import pytest
@@ -48,6 +49,44 @@ def test_the_venv_is_built_once_and_sees_the_nodes_torch(project):
     shutil.rmtree(project.cwd / "wheels")
     second = project.orch("up", "--", "python3 -c 'import tiny; print(tiny.VERSION)'").expect().stdout
     assert second == "gpu01 | 1.0\n"
+
+
+def test_a_branch_is_followed_from_run_to_run_and_kept_when_out_of_reach(project, tmp_path):
+    repository = tmp_path / "tiny"
+    backend = "import glob, shutil\ndef build_wheel(to, *_, **__):\n    name, = glob.glob('*.whl')\n"
+
+    def publish(version):
+        for old in repository.glob("*.whl"):
+            old.unlink()
+        wheel(repository, "tiny", version)
+        (repository / "backend.py").write_text(f"{backend}    shutil.copy(name, to)\n    return name\n")
+        (repository / "pyproject.toml").write_text(
+            '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+        )
+        commit = "git init -qb main; git add -A; git -c user.name=a -c user.email=a@b.example commit -qm next"
+        subprocess.run(commit, shell=True, cwd=repository, check=True)
+
+    def installed():
+        return project.orch("up", "--", "python3 -c 'import tiny; print(tiny.VERSION)'").expect().stdout
+
+    project.write("requirements.txt", f"--no-index\ngit+file://{repository}@main#egg=tiny\n")
+    publish("1.0")
+    assert installed().endswith("gpu01 | 1.0\n")
+    assert installed() == "gpu01 | 1.0\n"
+    publish("2.0")
+    assert installed().endswith("gpu01 | 2.0\n")
+    shutil.rmtree(repository)
+    assert "gpu01 | 2.0\n" in installed()
+
+
+def test_a_restart_keeps_the_commit_that_its_run_began_with(tmp_path, monkeypatch):
+    answers = iter(["first", "second"])
+    monkeypatch.setattr(venvs, "_ask_repository", lambda url, ref: next(answers))
+    commits = []
+    for run in ("a", "b", "a"):
+        monkeypatch.setenv("ORCH_RUN_ID", run)
+        commits.append(venvs._commit(str(tmp_path), "https://git.example/tiny", "main", may_ask=True))
+    assert commits == ["first", "second", "first"]
 
 
 def test_the_nodes_torch_is_not_replaced_unasked(project):

@@ -22,6 +22,7 @@ _KEPT = ("torch", "torchvision", "torchaudio")  # builds for one kind of GPU, wh
 _NAMES_A_BUILD = r"(?m)^(-i|--index-url|--extra-index-url)\W.*(/whl|rocm|cuda)|^torch\b.*[@+]|/torch-[^/]*\.whl"
 # What may be a path: a whole requirement, a file of constraints, or the end of `name @ file:PATH`.
 _LOCAL_PATH = r"(?m)^(?:(?:-c|--constraint)[ =]*|[^@\n]*@ *)?(?:file:(?://)?)?([^-\s;\[][^\s;\[]*)"
+_GIT_URL = r"\bgit\+(\w+://[^/\s]*/[^@#\s;]+)(?:@([^#\s;]+))?"  # the repository, and its branch, tag or commit
 _STAND_IN = "orch-stand-in"
 _SCRIPT = """#!/bin/sh
 '''exec' {python} "$0" "$@"
@@ -37,7 +38,8 @@ def main(folder: str, packages: str, may_build: bool) -> None:
     """Prints the venv's path, if there is one. All else goes to stderr."""
     base = {_name(found): found for found in reversed(list(metadata.distributions(path=_base_folders())))}
     builds = {name: base[name].version for name in _KEPT if name in base}
-    key = repr((packages, sys.prefix, sys.version, builds, _local_sources(packages)))
+    commits = [_commit(folder, url, ref, may_ask=may_build) for url, ref in re.findall(_GIT_URL, packages)]
+    key = repr((packages, sys.prefix, sys.version, builds, _local_sources(packages) + "".join(commits)))
     venv = os.path.join(os.path.expanduser(folder), hashlib.sha256(key.encode()).hexdigest()[:16])
     if may_build and not os.path.exists(f"{venv}/ready"):
         os.makedirs(os.path.dirname(venv), exist_ok=True)
@@ -63,6 +65,48 @@ def _local_sources(packages: str) -> str:
                 digest.update(block)
         digests.append(digest.hexdigest())
     return "".join(digests)
+
+
+def _commit(folder: str, url: str, ref: str, *, may_ask: bool) -> str:
+    """Returns the commit that a requirement's branch or tag stands for. It stays the same throughout a run."""
+    if re.fullmatch(r"[0-9a-f]{40}", ref):
+        return ""
+    notes = os.path.join(os.path.expanduser(folder), "commits", hashlib.sha256(f"{url}@{ref}".encode()).hexdigest())
+    run = os.environ.get("ORCH_RUN_ID", "no-run")
+    run_note = f"{notes}/{run}"
+    latest_note = f"{notes}/latest"
+    is_settled = run != "no-run" and os.path.exists(run_note)
+    if may_ask and not is_settled:
+        os.makedirs(notes, exist_ok=True)
+        commit = _ask_repository(url, ref)
+        if commit is None:
+            commit = _read(latest_note)
+            print("orch: a git requirement's repository does not answer, so its last commit stays", file=sys.stderr)
+        for note in (run_note, latest_note):
+            draft = f"{note}.{os.urandom(4).hex()}"  # nodes may share this folder
+            _write(draft, commit)
+            os.replace(draft, note)
+    return _read(run_note if os.path.exists(run_note) else latest_note)
+
+
+def _ask_repository(url: str, ref: str) -> str | None:
+    """Returns what git lists for the ref, which is nothing for a short commit id, or None without an answer."""
+    argv = ["git", "ls-remote", os.path.expandvars(url), ref or "HEAD"]
+    env = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+    try:
+        return subprocess.check_output(
+            argv, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=20
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _read(path: str) -> str:
+    """Returns a file's text, or nothing if there is no such file."""
+    if not os.path.exists(path):
+        return ""
+    with open(path, encoding="utf-8") as file:
+        return file.read()
 
 
 def _base_folders() -> list[str]:
