@@ -6,7 +6,7 @@ from functools import cached_property
 
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Node
-from orchestrator.node.files import private
+from orchestrator.node import private
 from orchestrator.remote.access import Failure
 from orchestrator.transfer.wording import some
 
@@ -45,3 +45,10 @@ def tell(reporter: Reporter, secrets: Collection[str], login_keys: Collection[st
         sentences.append(f"Your SSH login key is never sent: {some(sorted(login_keys))}.")
     if sentences:
         reporter.note(" ".join(sentences))
+
+
+def warn_of_login_key(path: str, nodes: Sequence[Node], reporter: Reporter) -> None:
+    """Warns if the one file that the user has chosen to copy is a login key."""
+    if LoginKeys(nodes).are_in(private.read_if_small(path)):
+        message = f"{path} is the key that orch logs in with, and whoever can read a node's copy can log in as you"
+        reporter.warn(message, "orch needs no key on the nodes. If your job does, make one for it with ssh-keygen.")

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from orchestrator.errors import InputError, NodeError, OrchError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Job, Node
+from orchestrator.node import private
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import batches, private, trees
+from orchestrator.node.files import batches, trees
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import FindContents, Item, Snapshot

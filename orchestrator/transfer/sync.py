@@ -11,7 +11,8 @@ from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job, Node
-from orchestrator.node.files import links, private, trees
+from orchestrator.node import private
+from orchestrator.node.files import links, trees
 from orchestrator.node.protocol.files import Entry
 from orchestrator.text import count, size
 from orchestrator.transfer import held_back

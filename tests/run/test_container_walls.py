@@ -3,6 +3,7 @@
 Each test runs on a real dockerd under an ordinary login, and on a real podman as root.
 """
 
+import json
 import os
 import signal
 
@@ -23,7 +24,7 @@ CREDENTIALS = [
     ".cache/huggingface/stored_tokens",
     ".modelscope/credentials/cookies",
 ]
-KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nhush-hush\n"
+KEY = f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'A' * 70}\nhush-hush\n"
 SAVE = "mkdir -p /output/step; echo weights $ORCH_ATTEMPT >/output/step/model"
 
 
@@ -100,6 +101,22 @@ def test_a_workdir_or_volume_above_the_credentials_does_not_show_them(controller
     volumes = ["~:/host:ro", "~/.cache:/caches"]
     orch = controller(search(host.home, "/host", "/caches"), {"volumes": volumes}, workdir=str(host.home.parent))
     assert lines(orch.orch("up").expect()) == ["searched"]
+
+
+def test_keys_in_subfolders_and_a_moved_state_dir_are_hidden_but_a_jobs_own_key_is_not(controller, host, engine):
+    host.write("other/cloud/account.json", json.dumps({"private_key": KEY}))
+    host.write("other/tls.pem", KEY)
+    host.write("other/state/runs/earlier/manifest.json", "hush-hush\n")
+    host.write("other/state/data", "mine\n")
+    try:
+        orch = controller("true")
+        job = {"command": f"{search('other')}; cat other/state/data", "container": {"image": podman.IMAGE}}
+        job["container"]["runtime"] = engine
+        orch.inventory(job=job, defaults={"state_dir": "~/other/state"})
+        assert lines(orch.orch("up").expect()) == ["searched", "mine"]
+        assert lines(controller(search("tls.pem"), workdir="~/other").orch("up").expect()) == ["tls.pem", "searched"]
+    finally:
+        host.run("rm -r other")
 
 
 def test_the_caches_come_without_the_token_until_secrets_names_it(controller):

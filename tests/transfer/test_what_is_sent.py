@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.inventory.model import Node
-from orchestrator.node.files import private
+from orchestrator.node import private
 from orchestrator.transfer import contents, snapshot
 from tests.support import need
 from tests.transfer.trees import harvest, job, plant, sent, sync
@@ -183,3 +183,27 @@ def test_no_link_brings_in_an_ignored_file(tmp_path, git, fleet_in):
     git(project, "init", "-q")
     sync(fleet_in(tmp_path / "node"), job(project, "src"))
     assert harvest(tmp_path / "node") == {"src/token": "-> ../local/token", "src/base": "1"}
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "is_private"),
+    [
+        ("prod.env", "DATABASE_URL=postgres://me:hunter2@db.example/runs", True),
+        (".envrc", f"export HUB=hf_{'a' * 30}", True),
+        ("train.env", "MAX_TOKENS=1000000\nHF_TOKEN_PATH=/run/secrets/hub\nEOS_TOKEN=endoftext", False),
+        ("hosts", "gpu01 ansible_user=me ansible_password=hunter2", True),
+        ("group_vars/all.yml", "ansible_become_pass: 'hunter2'", True),
+        ("hosts.yml", "ansible_password: '{{ vaulted }}'\n# ansible_password: example", False),
+        ("cache/huggingface/stored_tokens", "", True),
+    ],
+)
+def test_settings_are_told_from_secrets_by_their_values_too(path, text, is_private):
+    assert private.looks_private(path, text.encode()) == is_private
+
+
+def test_copy_sends_a_login_key_that_is_named_and_warns(cluster):
+    user = cluster.new_controller()
+    user.inventory()
+    copied = user.orch("copy", user.home / ".ssh/id_ed25519", "named-key", "--limit", "gpu01").expect()
+    assert "the key that orch logs in with" in copied.stderr
+    assert cluster[0].run("cat named-key; rm named-key").stdout == (user.home / ".ssh/id_ed25519").read_text()

@@ -19,6 +19,7 @@ from orchestrator.inventory.select import select
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, printable, size, suggestion
+from orchestrator.transfer import held_back
 from orchestrator.transfer.copy import Copied, copy, source_of
 from orchestrator.transfer.wording import some
 
@@ -50,6 +51,8 @@ def command(
         raise InputError("DEST names a node, and it is a path on every chosen node", "Choose nodes with --limit.")
     chosen, (origin, path) = select(nodes, ",".join(node) if node else None), _split(source, nodes, strict=True)
     listed = None if origin else source_of(path, None, console.reporter)
+    if not origin:
+        held_back.warn_of_login_key(path, nodes, console.reporter)
     with Connector(options.access(accept_new, ask_pass), console.reporter) as connector:
         reached = connector.try_connect([each for each in nodes if each in chosen or each is origin])
         fleet = Fleet(reached.results[each.name] for each in chosen if each.name in reached.results)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
+from .. import private
 from ..protocol.files import ListToCopy, ToCopy
 from ..rpc.helper import Call
-from . import fetch, links, private, trees
+from . import fetch, links, trees
 
 
 def listing(call: Call, request: ListToCopy) -> ToCopy | None:

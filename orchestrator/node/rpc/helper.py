@@ -20,6 +20,7 @@ from ..protocol import Ping, Refusal
 from ..threads import in_background
 from . import wire
 
+STATE_DIR_VARIABLE = "ORCH_NODE_STATE_DIR"  # set in the helper, and so in the supervisors that it forks
 _CLEAN_UP_SECONDS = 30.0
 _STUCK_SECONDS = 60.0
 _IDLE_PULSE = 30.0  # so that the connection of a controller that is gone for good ends
@@ -192,5 +193,6 @@ def ping(call: Call, request: Ping) -> None:
 def serve(state_dir: str) -> None:
     sys.setswitchinterval(0.05)  # on a busy node, threads that wait for the GIL would do little but wake
     bytes(4 << 20)  # once glibc has freed a block so large, it keeps smaller ones, and does not map each afresh
+    os.environ[STATE_DIR_VARIABLE] = state_dir
     Helper(state_dir).serve()
     os._exit(0)

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import glob
 import os
+from collections import deque
 from contextlib import suppress
+from itertools import islice
 from typing import Mapping, Sequence
 
+from .. import private
+from ..rpc.helper import STATE_DIR_VARIABLE
 from ..secrets import looks_secret
 from . import login
 from .mounts import Mount, is_below
@@ -38,7 +42,12 @@ _MOVED_BY = (
     "ORCH_HOME",
 )
 _HUB_TOKENS = ("token", "stored_tokens")
-_LARGEST_KEY = 1 << 14
+# The limits of the search for keys, in a home that may hold millions of files.
+_DEEPEST = 3
+_LARGEST_FOLDER = 100
+_MOST_ENTRIES = 3000
+_NOT_SEARCHED = (".cache", ".git", "site-packages", "node_modules", "__pycache__")
+_CODE = (".py", ".sh", ".ipynb")  # a script may quote a key, and would do nothing if it were covered
 
 
 def covering_flags(
@@ -55,7 +64,9 @@ def covering_flags(
         if not os.path.isabs(mount.source):
             continue
         source = os.path.realpath(mount.source)
-        for place in places:
+        # A key in a smaller folder that the user has chosen to mount is there for the job.
+        keys = [key for home in _homes() if is_below(home, source) for key in _keys_in_home(home)]
+        for place in [*places, *keys]:
             if not is_below(place, source) or (mount in named and _is_meant_for(source, place)):
                 continue
             target = os.path.normpath(os.path.join(mount.target, os.path.relpath(place, source)))
@@ -99,11 +110,18 @@ def _places(job_env: Mapping[str, str]) -> list[str]:
     paths += [f"{folder}/{name}" for folder in hub_folders if folder for name in _HUB_TOKENS]
     if env.get("MODELSCOPE_HOME"):
         paths.append(f"{env['MODELSCOPE_HOME']}/credentials")
-    # After `--become`, the workdir may be the home of the user who logged in.
-    for home in {os.path.expanduser("~"), os.path.expanduser("~" + os.environ.get("SUDO_USER", ""))}:
+    if state_dir := os.environ.get(STATE_DIR_VARIABLE):  # which may hold the user's own files too
+        paths += [f"{state_dir}/runs", f"{state_dir}/code"]
+    for home in _homes():
         paths += _in_home(home)
     expanded = [os.path.expanduser(path) for path in paths]
     return sorted({os.path.realpath(path) for path in expanded if os.path.isabs(path) and _is_file_or_folder(path)})
+
+
+def _homes() -> set[str]:
+    """The login's home and, after `--become`, that of the user who logged in."""
+    names = ("~", "~" + os.environ.get("SUDO_USER", ""))
+    return {os.path.realpath(os.path.expanduser(name)) for name in names}
 
 
 def _in_home(home: str) -> list[str]:
@@ -113,7 +131,7 @@ def _in_home(home: str) -> list[str]:
     known = [path for pattern in _IN_HOME for path in matching(pattern)]
     by_name = [path for path in matching(".*") if looks_secret(os.path.basename(path))]
     # A key in ~/.ssh may be a link to another folder.
-    keys = [path for pattern in ("*", ".*", ".ssh/*") for path in matching(pattern) if _is_private_key(path)]
+    keys = [path for path in matching(".ssh/*") if private.keys_in(private.read_if_small(path))]
     return [*known, *by_name, *keys]
 
 
@@ -121,13 +139,23 @@ def _is_file_or_folder(path: str) -> bool:
     return os.path.isfile(path) or os.path.isdir(path)
 
 
-def _is_private_key(path: str) -> bool:
-    with suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_KEY:
-            with open(path, "rb") as file:
-                first_line = file.readline().strip()
-            return first_line.startswith(b"-----BEGIN ") and first_line.endswith(b"PRIVATE KEY-----")
-    return False
+def _keys_in_home(home: str) -> list[str]:
+    """Finds private keys by their content, nearest to the top first. Every container's start waits for this search."""
+    keys = []
+    entries_left = _MOST_ENTRIES
+    folders = deque([(home, 0)])
+    while folders and entries_left > 0:
+        folder, depth = folders.popleft()
+        with suppress(OSError), os.scandir(folder) as listing:
+            entries = list(listing if depth == 0 else islice(listing, _LARGEST_FOLDER))
+            entries_left -= len(entries)
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    if depth < _DEEPEST and entry.name not in _NOT_SEARCHED:
+                        folders.append((entry.path, depth + 1))
+                elif not entry.name.endswith(_CODE) and private.keys_in(private.read_if_small(entry.path)):
+                    keys.append(os.path.realpath(entry.path))
+    return keys
 
 
 def _cover(target: str, is_folder: bool, is_podman: bool) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from threading import Lock
 
+from ..rpc.helper import STATE_DIR_VARIABLE
 from . import processes
 
 _TIMEOUT = 20.0
@@ -20,7 +21,8 @@ def environment() -> dict[str, str]:
         with _lock:
             if not _cached:
                 found = _ask_login_shell() or os.environ
-                _cached.update({name: value for name, value in found.items() if name not in _TRANSIENT})
+                left_out = (*_TRANSIENT, STATE_DIR_VARIABLE)
+                _cached.update({name: value for name, value in found.items() if name not in left_out})
     return dict(_cached)
 
 

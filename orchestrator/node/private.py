@@ -6,12 +6,19 @@ import os
 import re
 from contextlib import suppress
 
-from ..secrets import looks_secret
+from .secrets import looks_like_token
 
 _LONGEST = 1 << 16  # bytes; a longer file is judged by its name alone
 _EXAMPLE_WORDS = {"example", "examples", "sample", "template", "tmpl", "tpl", "dist", "default", "defaults", "schema"}
-_PASSWORD_FILES = ("/.netrc", "/.git-credentials", "/.pypirc", "/.aws/credentials", "/huggingface/token")
-_ASSIGNMENT = re.compile(rb"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?[^\s"'$]{6}""")
+_PASSWORD_FILES = (
+    *("/.netrc", "/.git-credentials", "/.pypirc", "/.pgpass", "/.s3cfg", "/.aws/credentials", "/.docker/config.json"),
+    *("/huggingface/token", "/huggingface/stored_tokens", "/kaggle.json"),
+)
+_ASSIGNMENT = re.compile(r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"']+)""")
+# A password in an Ansible inventory, unless it comes from a variable or the vault.
+_ANSIBLE_PASSWORD = re.compile(
+    rb"""(?m)^[^#\n]*\bansible_(ssh_|become_|sudo_)?pass(word)?[ \t]*[=:][ \t]*["']?[^\s"'{!]"""
+)
 # PEM, OpenSSH and PGP, with the headers that an encrypted key has; and PuTTY.
 _KEY = re.compile(
     rb"(?:-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----\s+(?:[\w-]+: [^\n]*\n\s*){0,5}|Private-Lines: \d+\s+)"
@@ -36,7 +43,10 @@ def looks_private(path: str, content: bytes) -> bool:
     if name == ".env" or name.startswith((".env.", ".env-", ".env_", ".env~")):
         return True
     if name.endswith((".env", ".envrc")):  # `nccl.env` may hold mere settings, which the job needs
-        return any(looks_secret(variable.decode()) for variable in _ASSIGNMENT.findall(content))
+        assignments = _ASSIGNMENT.findall(content.decode(errors="replace"))
+        return any(looks_like_token(variable, value) for variable, value in assignments)
+    if os.path.splitext(name)[1] in ("", ".ini", ".yml", ".yaml") and b"ansible_" in content:
+        return bool(_ANSIBLE_PASSWORD.search(content))
     return False
 
 
