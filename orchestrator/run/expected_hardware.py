@@ -111,7 +111,7 @@ def _library_finds_gid(member: Member, port: ExpectedPort) -> bool:
 def _can_drop_rails(plan: Plan, members: Mapping[str, Member]) -> bool:
     """True if the job can go on without a rail. That changes every node's ports, so all must be orch's own choice."""
     for member in members.values():
-        if member.node.hcas or member.setting(rdma.HCA) or member.setting(gids.INDEX):
+        if member.node.hcas or member.setting(rdma.HCA):
             return False
         if not _kernel_shows_ports(member.facts):
             return False
