@@ -231,9 +231,14 @@ class Controller:
     def _drain(self) -> None:
         """Wait for the rest of the attempt's output, and record how it has ended."""
         since = time.monotonic()
-        for name, report in self.machine.view.reports.items():
-            if name not in self.machine.view.absent and report.state not in ACTIVE:
-                self._mirrors[name].drain(since)
+        view = self.machine.view
+        ended = [
+            name for name, report in view.reports.items() if name not in view.absent and report.state not in ACTIVE
+        ]
+        for name in ended:
+            self._mirrors[name].ask_for_the_rest()
+        for name in ended:
+            self._mirrors[name].drain(since)
         self._handle_events(wait=0.0)
         self._keep_books()
 

@@ -65,7 +65,7 @@ class _OutputMirror:
 
     def keep_watching(self, session: Session) -> bool:
         """Ask for the rest, unless that is under way. Returns whether it has asked."""
-        if self._has_all or (self.call and not self.call.done()):
+        if not self.is_idle:
             return False
         try:
             if self.call:
@@ -75,9 +75,14 @@ class _OutputMirror:
         self.call = session.submit(Watch(self._attempt.where(self._name), self._position), on_event=self._hear)
         return True
 
-    def drain(self, since: float) -> None:
-        """Wait for the rest of the output, for as long as it keeps coming."""
-        while self.call and not self.call.done() and not self._has_all:
+    @property
+    def is_idle(self) -> bool:
+        """True if more may be left to copy, and nothing has been asked for."""
+        return not self._has_all and (self.call is None or self.call.done())
+
+    def drain(self, since: float, stale: PendingCall[None] | None) -> None:
+        """Wait for the rest of the output, for as long as it keeps coming. The `stale` call ended too early for that."""
+        while not self._has_all and (self.call is stale or not self.is_idle):
             if time.monotonic() > max(since, self._progress) + _STALLED_OUTPUT:
                 return
             time.sleep(0.002)
@@ -119,6 +124,7 @@ class NodeMirror:
         self._on_relay = on_relay
         self._relay: PendingCall[None] | None = None
         self._following: tuple[Attempt, _OutputMirror | None] | None = None  # no output from a spare
+        self._stale_call: PendingCall[None] | None = None
         self._to_tell: list[Tell] = []
         self._is_greeted = False
         self._is_woken = False
@@ -148,9 +154,16 @@ class NodeMirror:
         if self._relay and not self._relay.done():
             self._relay.send(blob=line.encode())
 
+    def ask_for_the_rest(self) -> None:
+        """Have the output of an attempt that has ended copied to its end. `drain` waits for that."""
+        self._stale_call = None
+        if self._output and self._output.is_idle:
+            self._stale_call = self._output.call
+            self._wake()
+
     def drain(self, since: float) -> None:
         if self._output:
-            self._output.drain(since)
+            self._output.drain(since, self._stale_call)
 
     def close(self) -> None:
         self._closed.set()
@@ -203,13 +216,13 @@ class NodeMirror:
         attempt, output = self._following
         if self.offset is None:
             self.offset = clock_offset(session, measured=False)
-        if not self._to_tell and self._is_greeted:
-            return
         if self._on_relay and not (self._relay and not self._relay.done()):
             on_relay = self._on_relay
             self._relay = session.submit(Relay(attempt.run.id, self.name), on_event=lambda event, _: on_relay(*event))
         if output and output.keep_watching(session) and output.call:
             output.call.on_done = lambda: None if session.alive else self._wake()
+        if not self._to_tell and self._is_greeted:
+            return
 
         tell = self._to_tell.pop() if self._to_tell else Tell(self.name)
         poll = Poll(attempt.where(self.name), bool(output), self._generation, tell.orders, tell.wait)

@@ -98,7 +98,7 @@ def test_the_verbs_engine_delivers_the_right_bytes(cluster, collective):
 def test_locate_names_a_rail_that_the_plan_has_left_out(cluster):
     (cluster[1].home / "dead-mlx5_1").touch()
     result = cluster.orch("rccl-bench", "--locate", "-e", "1M").expect(1)
-    assert "engine verbs" in result.output and "Rail mlx5_1:1 carries nothing on gpu02." in result.stdout
+    assert "Plain RDMA between CPUs" in result.output and "Rail mlx5_1:1 carries nothing on gpu02." in result.stdout
 
 
 def test_the_verbs_engine_is_refused_without_rdma(cluster):

@@ -62,6 +62,7 @@ def test_a_job_that_stops_at_ten_seconds(strikes, counted):
 )
 def test_an_old_attempt_that_writes_ten_seconds_into_the_next(strikes, counted):
     game = SimpleNamespace(
+        schedule=SimpleNamespace(restarts=0),
         workers=[worker(1, "a", [0, 30]), worker(2, "b", [20, 40])],
         strikes=[Strike(kind, "a", start, end) for kind, start, end in strikes],
     )
@@ -82,3 +83,16 @@ def test_an_old_attempt_that_writes_ten_seconds_into_the_next(strikes, counted):
 def test_an_attempt_that_begins_at_twenty_seconds(commands, counted):
     game = SimpleNamespace(workers=[worker(1, "a", [0, 11]), worker(2, "a", [20, 30])], typed=commands)
     assert bool(list(checks.dishonest_downs(game))) == counted
+
+
+@pytest.mark.parametrize(
+    ("restarts", "strikes", "counted"),
+    [(1, [], True), (2, [], False), (1, [("restart", 5, 6)], False)],
+)
+def test_three_attempts(restarts, strikes, counted):
+    game = SimpleNamespace(
+        schedule=SimpleNamespace(restarts=restarts),
+        workers=[worker(number, "a", [number * 10, number * 10 + 5]) for number in (1, 2, 3)],
+        strikes=[Strike(kind, "a", start, end) for kind, start, end in strikes],
+    )
+    assert bool(list(checks.extra_attempts(game))) == counted

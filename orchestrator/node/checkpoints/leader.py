@@ -85,6 +85,9 @@ class Leader:
         if start:  # nodes that share a disk fetch nothing twice
             errands = {rank: own for rank, own in errands.items() if rank in start.disks}
         notes = [f"{name} is passed over: {flaw}" for name, flaw in list(found.passed.items())[:3]]
+        if seal and (takers := [self._nodes[rank] for rank, own in errands.items() if own]):
+            holders = sorted({self._nodes[each.holder] for own in errands.values() for each in own})
+            notes.append(f"Copying {seal.name} from {', '.join(holders)} to {', '.join(takers)}")
         if seal:
             notes.append(f"Resuming from {self._series.seen_as}/{seal.name}")
         plans = []

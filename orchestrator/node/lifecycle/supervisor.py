@@ -227,7 +227,8 @@ class Supervisor:
         elif isinstance(event, Stored):
             self._stored = event
         elif isinstance(event, Fitness):
-            self._fitness = event
+            if event.check == self._check:  # an earlier check may have ended later
+                self._fitness = event
         elif isinstance(event, StopAttempt):
             if event.attempt == self._record.attempt:
                 self._stop(event.cause, now)
