@@ -81,7 +81,7 @@ class _OutputMirror:
         return not self._has_all and (self.call is None or self.call.done())
 
     def drain(self, since: float, stale: PendingCall[None] | None) -> None:
-        """Wait for the rest of the output, for as long as it keeps coming. The `stale` call ended too early for that."""
+        """Wait for the rest of the output, while it keeps coming. The `stale` call ended too early for that."""
         while not self._has_all and (self.call is stale or not self.is_idle):
             if time.monotonic() > max(since, self._progress) + _STALLED_OUTPUT:
                 return
