@@ -55,7 +55,7 @@ class Cluster:
 
         self._outside = Process(Machine(self.world, "outside"))
         self._faults_at_work = 0
-        self._awaited_phase: Phase | None = None
+        self._entered: dict[Phase, str] = {}
         self._phase_has_come = Condition()
         self._has_closed_laptop = False
 
@@ -93,15 +93,15 @@ class Cluster:
             sleep(0.5)
         return None
 
-    def wait_for_phase(self, phase: Phase, patience: float) -> None:
-        """Wait until some coordinator sends a beat in that phase."""
-        self._awaited_phase = phase
-        self._phase_has_come.wait(lambda: self._awaited_phase is None, patience)
+    def wait_for_phase(self, phase: Phase, patience: float) -> str | None:
+        """Wait until some coordinator enters that phase, and return its node."""
+        self._entered.pop(phase, None)
+        self._phase_has_come.wait(lambda: phase in self._entered, patience)
+        return self._entered.get(phase)
 
-    def note_phase(self, phase: Phase) -> None:
-        if phase is self._awaited_phase:
-            self._awaited_phase = None
-            self._phase_has_come.notify()
+    def note_phase(self, phase: Phase, node: str) -> None:
+        self._entered[phase] = node
+        self._phase_has_come.notify()
 
     def _settle(self) -> None:
         rules = self.scenario.job

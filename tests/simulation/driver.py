@@ -224,9 +224,9 @@ class Driver(Process):
         self.feed(Fitness(check=action.check, problem=problem, master_port=29500))
 
     def _note_beat(self, beat: Beat) -> None:
-        self.machine.cluster.note_phase(beat.phase)
         if (beat.attempt, beat.phase, beat.waits_for) != self._last_phase:
             self._last_phase = beat.attempt, beat.phase, beat.waits_for
+            self.machine.cluster.note_phase(beat.phase, self.name)
             self.world.log(self.name, "coordinates attempt", *self._last_phase)
 
     def _send(self, name: str, message: Any) -> None:

@@ -17,10 +17,27 @@ _RESTARTS = {"restart", "two_restarts", "down_after_restart"}
 
 def check_endings(cluster: Any, readers: list[Any]) -> None:
     """`readers` are the `status` commands that were typed last, on the owner's laptop and on another."""
+    _check_commands_start_the_run(cluster)
     if _check_all_has_ended(cluster):
         _check_readers_agree(cluster, readers)
         _check_notifications(cluster)
     _check_no_end_was_told_early(cluster)
+
+
+def _check_commands_start_the_run(cluster: Any) -> None:
+    """On a sound cluster `up` starts the job, and so does a `restart` of a run that has not succeeded."""
+    promises = cluster.promises
+    if cluster.scenario.unready:
+        return
+    started = [attempt.launch.command for attempt in promises.attempts if attempt.started_at < inf]
+    up = cluster.commands[0]
+    if up not in started and (up.ended < promises.first_fault_at or promises.faults <= _JOB_FAULTS):
+        raise Broken("progress", f"{up} starts nothing: {up.result}")
+    restarts = [command for command in cluster.commands if command.verb == "restart"]
+    is_undisturbed = len(restarts) == 1 and promises.faults <= _JOB_FAULTS | {"restart", "look", "detach"}
+    if is_undisturbed and up in started and promises.first_fault_at > promises.attempts[0].started_at:
+        if restarts[0] not in started and "has succeeded" not in str(restarts[0].result):
+            raise Broken("progress", f"{restarts[0]} starts nothing: {restarts[0].result}")
 
 
 def _check_all_has_ended(cluster: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from math import inf
 
 from orchestrator.node.lifecycle.supervisor import Signal
-from orchestrator.node.protocol.pool import Outcome
+from orchestrator.node.protocol.pool import Outcome, Phase
 from orchestrator.node.protocol.runs import NodeState
 from tests.simulation.cluster import LAPTOPS, Cluster
 from tests.simulation.disk import Folder
@@ -23,6 +23,7 @@ def strike(cluster: Cluster, fault: Fault, name: str, seconds: float = 0.0) -> N
     """Begin a fault on the node of that name."""
     cluster.world.log("FAULT", fault.__name__, name, seconds)
     cluster.promises.faults.add(fault.__name__)
+    cluster.promises.first_fault_at = min(cluster.promises.first_fault_at, cluster.world.now)
     cluster.meanwhile(fault, cluster, cluster.nodes[name], seconds)
 
 
@@ -289,9 +290,38 @@ def two_restarts(cluster: Cluster, node: Node, seconds: float) -> None:
     restart(cluster, node, 0)
 
 
+# Faults that need each other, and that chance would seldom bring together.
+
+
+def lose_coordinator_in_vote(cluster: Cluster, node: Node, seconds: float) -> None:
+    """Fail the job, and take the coordinator away while the nodes vote; and then perhaps its successor."""
+    chance = cluster.world.random
+    strike(cluster, crash, node.name, seconds)
+    for _ in range(chance.choice([1, 2])):
+        name = cluster.wait_for_phase(chance.choice([Phase.CANVASSING, Phase.PROPOSING, Phase.PROPOSING]), patience=60)
+        if name:
+            sleep(chance.random() * 0.015)
+            strike(cluster, chance.choice([cut_off, cut_one_way, partition, freeze_node, reboot]), name, seconds + 10)
+            sleep(1.0)
+
+
+def lose_two_nodes(cluster: Cluster, node: Node, seconds: float) -> None:
+    """A second node is hit while the others wait out the first one's lease."""
+    chance = cluster.world.random
+    strike(cluster, chance.choice([cut_off, cut_one_way, cut_one_link]), node.name, seconds + 30)
+    sleep(chance.random() * 20)
+    strike(cluster, chance.choice([reboot, cut_one_link, freeze_node]), chance.choice([*cluster.nodes]), 5)
+
+
+def restart_without_node(cluster: Cluster, node: Node, seconds: float) -> None:
+    strike(cluster, cluster.world.random.choice([cut_off, cut_ssh, suspend_node]), node.name, seconds + 30)
+    strike(cluster, restart, node.name)
+
+
 FAULTS: dict[Fault, float] = {
     **dict.fromkeys([crash, cut_off], 6),
-    **dict.fromkeys([reboot, die, look], 4),
+    **dict.fromkeys([reboot, die, look, lose_coordinator_in_vote], 4),
+    **dict.fromkeys([lose_two_nodes, restart_without_node], 2),
     **dict.fromkeys([cut_fabric, partition, freeze_node, suspend_node, controller_offline, down, restart], 2),
     **dict.fromkeys([crash_everywhere, fail_gpu, stall, cut_ssh, cut_everything, cut_one_way, cut_one_link], 1),
     **dict.fromkeys([lose_packets, delay, delay_then_cut_off, freeze_all_nodes, freeze_supervisor], 1),

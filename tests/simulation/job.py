@@ -73,6 +73,7 @@ class Job(Process):
         self.termed_at = inf
         self.ended_at = inf
         self.last_output = -inf
+        self.leased_until = -inf  # as its supervisor has it
         self._scenario = self.machine.cluster.scenario
         self._promises = self.machine.cluster.promises
         self._work_left = self._scenario.length + self.world.random.random()

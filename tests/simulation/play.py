@@ -45,12 +45,17 @@ def draw_scenario(chance: random.Random) -> Scenario:
         collective_timeout=pick([None, 5]),
     )
     length = pick([3, 10, 16, 16, 30])
+    spares = pick([0, 0, 1, 2])
+    if pick([False, True]):  # a long job that can be restarted: most of the rules are about those
+        job = replace(job, restarts=pick([1, 2, 3]))
+        length = pick([16, 30, 45])
+        spares = pick([1, 1, 2])
     if chance.random() < _SHARE_WITH_DEFAULTS:
         job = Job(command="train", restarts=job.restarts)
         length = pick([30, 100])
     return Scenario(
         size=pick([1, 2, 2, 2, 3, 3, 3, 4]),
-        spares=pick([0, 1, 1, 2]),
+        spares=spares,
         job=job,
         is_watched=pick([False, True]),
         is_probed=chance.random() > 0.05,

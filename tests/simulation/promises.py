@@ -49,6 +49,7 @@ class Promises:
         self.launches: dict[int, Launch] = {}  # by generation
         self.attempts: list[TrueAttempt] = []
         self.faults: set[str] = set()  # the names of those that have struck
+        self.first_fault_at = inf
         self.disturbances: list[Disturbance] = []
         self.losses: list[tuple[str, float]] = []  # when a node's supervisor was killed, or told to end
         self.disturbed_until = -inf
@@ -80,6 +81,7 @@ class Promises:
         if not attempt:
             attempt = TrueAttempt(launch, record, self._world.now)
             self._check_may_follow(attempt)
+            self._check_fence(attempt, driver)
             launch.attempts.append(attempt)
             self.attempts.append(attempt)
         if attempt.record != record and not self.were_files_deleted:
@@ -102,6 +104,17 @@ class Promises:
         if last and last.cause and last.cause.on_purpose and not self._time_unheard(last):
             raise Broken("restarts", f"{attempt} follows a stop that was wanted")
 
+    def _check_fence(self, attempt: TrueAttempt, driver: Any) -> None:
+        """An attempt is armed only where each earlier job is known to have ended, or has no lease any more.
+
+        A job that has stopped by itself, but could tell nobody, might as well have run on.
+        """
+        for earlier in [] if self.were_files_deleted else attempt.launch.attempts:
+            for name, job in earlier.jobs.items():
+                heard_at = self._world.now if name == driver.name else driver.machine.news.get(name, -inf)
+                if heard_at < job.ended_at and self._world.now < job.leased_until and not job.has_finished:
+                    raise Broken("fence", f"{attempt} is armed while {earlier} might run on {name}")
+
     def on_start(self, job: Job) -> None:
         attempt = job.attempt
         if attempt.launch.is_refused:
@@ -113,6 +126,10 @@ class Promises:
         if self._world.now > self._lease_end(job):
             raise Broken("lease", f"{job.name} starts {attempt} without one")
         self._check_one_writer()
+        for earlier in [] if self.were_files_deleted else self.attempts[: self.attempts.index(attempt)]:
+            for old in earlier.jobs.values():
+                if old.is_alive and old.started_at < inf and self._world.now < old.leased_until:
+                    raise Broken("fence", f"{attempt} starts while {earlier} has a lease on {old.name}")
 
     # While jobs run.
 
@@ -137,6 +154,9 @@ class Promises:
     def on_step(self, driver: Any) -> None:
         """Check what a supervisor that is awake owes its job."""
         job = driver.attempt.job if driver.attempt else None
+        if job and job.is_alive:
+            lease_left = driver.supervisor.attempt.lease_end - driver.machine.clock()
+            job.leased_until = self._world.now + lease_left / driver.machine.rate
         if not job or not job.writes or self._world.now < driver.thawed_at + AN_INSTANT:
             return
         now, rules = self._world.now, driver.rules

@@ -5,7 +5,9 @@ from math import inf
 import pytest
 
 from tests.simulation import faults
+from tests.simulation.laptop import RUN_ID
 from tests.simulation.scripts import in_training, job, last_reading, members, played, posts, quick_job
+from tests.simulation.world import sleep
 
 watched_or_not = pytest.mark.parametrize("is_watched", [False, True], ids=["unwatched", "watched"])
 
@@ -119,3 +121,13 @@ def test_a_controller_passes_on_what_a_firewall_blocks():
     cluster = played(script, size=2, job=quick_job(), is_probed=False, length=10)
     assert cluster.promises.attempts[1].has_succeeded
     assert cluster.promises.attempts[1].all_started_at < 20
+
+
+def test_a_stop_mark_outlasts_a_loss_of_power():
+    def script(cluster):
+        in_training((faults.down, "node0", 0))(cluster)
+        sleep(5)
+        faults.strike(cluster, faults.reboot_all, "node0", 1)
+
+    folder = played(script, size=2, job=quick_job()).nodes["node0"].disk.find(f"/state/runs/{RUN_ID}/node0")
+    assert [name for name in folder.entries if name.startswith("stop-")]
