@@ -345,6 +345,16 @@ def test_it_makes_each_check_once():
     assert node.status.fitness == Fitness(check=5.0)
 
 
+def test_the_check_waits_for_the_disk_and_fails_with_it():
+    node = between_attempts()
+    node.disk_error = None
+    node.hear(Phase.CHECKING, check=5.0)
+    node.feed(Fitness(check=5.0))
+    assert node.status.fitness is None
+    node.feed(Stored(node.supervisor.state, "No space"))
+    assert node.status.fitness == Fitness(check=5.0, problem="cannot write to its state_dir (No space)")
+
+
 def test_it_tells_of_a_vote_only_once_that_is_on_its_disk():
     node, proposal = between_attempts(), Proposal(BALLOT, SECOND)
     node.disk_error = "No space"

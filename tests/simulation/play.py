@@ -18,7 +18,7 @@ from tests.simulation.world import Broken, sleep
 
 _SHARE_WITH_DEFAULTS = 0.03  # minutes of beats are slow to play
 _SHARE_PLAYED_TWICE = 0.08
-_SECONDS = [0.5, 2, 5, 8, 14, 24, 40, 70]
+_SECONDS = [0.5, 2, 5, 8, 14, 24, 40, 70, 150]
 _SECONDS_WITH_DEFAULTS = [2, 14, 45, 100, 200, 400]
 _SHORT_PHASES = [Phase.ARMING, Phase.STOPPING, Phase.FENCING, Phase.CHECKING, Phase.CANVASSING, Phase.PROPOSING]
 _NEED_NO_CONTROLLER = [faults.crash, faults.crash, faults.crash_everywhere, faults.fail_gpu, faults.die, faults.die]

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from orchestrator.node.protocol.pool import Result
+from orchestrator.node.supervise.store import DISK_PATIENCE
 from tests.simulation.job import TrueAttempt
 from tests.simulation.world import Broken
 
@@ -83,23 +84,24 @@ class Progress:
         bound = stopping + pause + scenario.check_takes + scenario.setup + _MARGIN
         if "hang_gpu_driver" in self._promises.faults:
             bound += rules.timings.check_limit
-        if not all(self._has_own_supervisor(attempt, name) for name in attempt.members):
+        if "stall_disk" in self._promises.faults:
+            bound += 2 * DISK_PATIENCE
+        is_any_cut_off = any(self._was_disturbed(name, since=self._owed_since) for name in attempt.members)
+        if is_any_cut_off or not all(self._has_own_supervisor(attempt, name) for name in attempt.members):
             bound += max(rules.replace_after, 15.0) + rules.grace + _TO_TAKE_BACK
         return bound
 
     def _can_go_on(self, attempt: TrueAttempt) -> bool:
         """True while enough sound nodes reach each other, and can be sure that the attempt has ended on the others."""
         cluster, record, rules = self._cluster, attempt.record, attempt.launch.rules
-        if self._world.now < self._promises.disturbed_until or not self._is_introduced(attempt):
+        if not self._is_introduced(attempt):
             return False
-        present = [name for name in attempt.launch.pool if self._takes_part(attempt, cluster.nodes[name])]
+        present = [name for name in attempt.launch.pool if self._takes_part(cluster.nodes[name])]
         fit = [name for name in present if not cluster.nodes[name].hardware_faults]
         members = [name for name in present if name in record.members]
         voters = [name for name in present if name in record.voters]
         has_quorum = len(members) == len(record.members) or (bool(members) and 2 * len(voters) > len(record.voters))
         if len(fit) < len(record.members) or not has_quorum:
-            return False
-        if any(node.disk.fills or node.disk.stalls for node in cluster.nodes.values()):
             return False
         if len(members) == len(record.members):
             return True
@@ -111,12 +113,17 @@ class Progress:
         """True once the run needs no controller."""
         return attempt.launch.attempts[0].started_at < inf or self._reaches(None)
 
-    def _takes_part(self, attempt: TrueAttempt, node: Any) -> bool:
+    def _takes_part(self, node: Any) -> bool:
         """True if the node has a supervisor that knows the others, or if a controller can give it one."""
+        if node.disk.fills or node.disk.stalls or self._was_disturbed(node.name, since=self._world.now):
+            return False
         driver = node.supervisor
         if driver and driver.is_alive and driver.is_introduced:
             return not driver.was_terminated
         return node.is_on and not node.jobs and self._reaches(node.name)
+
+    def _was_disturbed(self, name: str, since: float) -> bool:
+        return any(each.node == name and each.end > since for each in self._promises.disturbances)
 
     def _reaches(self, name: str | None) -> bool:
         """True if the owner's controller reaches this node, or with None all nodes."""
@@ -143,7 +150,8 @@ class Progress:
                 self._judged.append(driver)
                 self._has_given_up = ending.result is Result.FAILED
                 is_hopeless = ending.reason.startswith(("three attempts", "every node", "its time_limit"))
-                if is_hopeless or not self._is_restart_owed(attempt):
-                    return
+                was_cut_off = self._was_disturbed(node.name, since=self._world.now - _MARGIN)
+                if is_hopeless or not self._is_restart_owed(attempt) or (was_cut_off and not self._has_given_up):
+                    continue
                 if self._world.now - self._hindered_at > _MARGIN or self._hindered_at < attempt.created:
                     raise Broken("P11", f"{node.name} gives up a run that can go on: {ending}")

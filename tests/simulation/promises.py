@@ -19,6 +19,7 @@ from tests.simulation.job import Job, TrueAttempt
 from tests.simulation.world import AN_INSTANT, CLOCK_DRIFT, Broken
 
 _NEWS_TAKES = 4.0  # from one node to all others, with the network whole
+_HIDE_NODES = {"cut_ssh", "controller_offline", "stall_disk", "fill_disk"}
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 
 
@@ -281,7 +282,8 @@ class Promises:
             return
         if result.state == "succeeded" and not any(attempt.has_succeeded for attempt in self.attempts):
             raise Broken("P8", f"{command} tells of a success that was none")
-        if result.state in _FINAL_STATES:
+        is_all_within_reach = not self.losses and not self.disturbances and not self.faults & _HIDE_NODES
+        if result.state in _FINAL_STATES or (result.state == "unknown" and is_all_within_reach):
             self.final_readings.append((command, result))
         if command.verb == "down" and all(node.state != "unknown" for node in result.nodes):
             self._on_down(command)

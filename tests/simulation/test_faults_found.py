@@ -58,3 +58,10 @@ def test_a_spare_that_gets_rank_0_coordinates_at_once(seed):
     script = in_training((faults.fail_gpu, "node0", 60), (faults.crash, "spare0", 0))
     cluster = played(script, seed, size=2, spares=1, job=quick_job(peer_timeout=9), length=6, is_watched=False)
     assert len(posts(cluster)) == 5
+
+
+@pytest.mark.parametrize("fault", [faults.fill_disk, faults.stall_disk])
+def test_a_node_whose_disk_takes_nothing_is_replaced_before_it_costs_a_restart(fault):
+    script = in_training((fault, "node1", 200), (faults.crash, "node1", 0))
+    cluster = played(script, size=2, spares=1, job=quick_job(restarts=1), length=12)
+    assert members(cluster) == ["node0 node1", "node0 spare0"]

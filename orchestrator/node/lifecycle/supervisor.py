@@ -313,6 +313,8 @@ class Supervisor:
         if beat.phase is Phase.CHECKING and beat.check != self._check:
             self._check = beat.check
             self._actions.append(Check(check=beat.check, nodes=beat.checked_nodes))
+            self._stored = None  # the disk is checked too, by storing the state again
+            self._last_to_store = None
         elif beat.phase is Phase.CANVASSING and beat.ballot:
             self._change(vote=voting.promise(self.state.vote, beat.ballot))
         elif beat.phase is Phase.PROPOSING and beat.proposal:
@@ -492,9 +494,17 @@ class Supervisor:
             quiet_for=quiet_for,
             stall=stall,
             has_withdrawn=self._has_withdrawn,
-            fitness=self._fitness,
+            fitness=self._fitness_with_disk(),
             vote=vote,
         )
+
+    def _fitness_with_disk(self) -> Fitness | None:
+        """Return what the last check has found, once the disk has answered too."""
+        if not self._fitness or not self._stored:
+            return None
+        if self._stored.error:
+            return replace(self._fitness, problem=f"cannot write to its state_dir ({self._stored.error})")
+        return self._fitness
 
     def _send(self, node: str, message: Beat | Status) -> None:
         if node == self._name:
