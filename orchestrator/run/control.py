@@ -119,6 +119,7 @@ class Ownership:
     """What only the controller that launched a run knows."""
 
     generation: int
+    first_attempt: int
     addresses: Mapping[str, str]  # of the pool, in its order
 
 
@@ -342,9 +343,16 @@ class Control:
 
     def _may_restart(self) -> bool:
         """True unless it is known that no attempt follows this one."""
-        if self._stops or self.unintroduced or self.is_superseded or self.standing.ending:
+        if self._stops or self.is_superseded or self.standing.ending or self._is_launch_refused():
             return False
         return self.standing.restarts_left > 0 and states.run_state(self.view.reports) is not RunState.SUCCEEDED
+
+    def _is_launch_refused(self) -> bool:
+        """True if the owner tells its user that nothing was started. A node with a full disk may store no ending."""
+        reports = self.view.reports.values()
+        is_own_first = self._ownership is not None and self.number == self._ownership.first_attempt
+        has_refused = any(report.problem for report in reports) and not any(report.started for report in reports)
+        return bool(self.unintroduced) or (is_own_first and has_refused)
 
     # The owner's duties.
 

@@ -45,7 +45,8 @@ class Pool:
 
     @property
     def ownership(self) -> Ownership:
-        return Ownership(self.generation, {name: each.recipe.address for name, each in self.enrolments.items()})
+        addresses = {name: each.recipe.address for name, each in self.enrolments.items()}
+        return Ownership(self.generation, self.first_attempt, addresses)
 
     @property
     def needs_relay(self) -> bool:

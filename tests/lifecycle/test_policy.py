@@ -65,7 +65,7 @@ def test_a_restart_carries_the_record_on():
         ({"cause": B_LOST, "pool": "abst", "replaced": ("s",)}, "at", "was lost"),
         ({"cause": B_LOST, "replaced": ("s",)}, "as", "was lost"),
         ({"cause": B_LOST, "replaced": ("t",), "pool": "ab"}, "ab", None),
-        ({"outcomes": {"a": UNSTARTED, "b": WIPED}}, "ab", None),
+        ({"outcomes": {"a": Outcome(NodeState.STOPPED), "b": WIPED}}, "ab", None),
         ({"outcomes": {"a": UNSTARTED, "b": UNSTARTED}, "restarts_made": 1}, "ab", None),
         ({"outcomes": {"a": UNSTARTED, "b": failed()}}, "ab", None),
     ],
@@ -86,6 +86,8 @@ def test_a_replacement_is_recorded_and_gives_the_master_its_port():
     ("case", "expected"),
     [
         ({"restarts_left": 0}, GiveUp()),
+        ({"outcomes": {"a": UNSTARTED, "b": WIPED}}, GiveUp()),
+        ({"outcomes": {"a": Outcome(NodeState.STOPPED)}}, GiveUp()),
         ({"outcomes": {"a": UNSTARTED, "b": Outcome(NodeState.STOPPED)}}, GiveUp()),
         ({"time_used": 30.0, "rules": replace(RULES, time_limit=30)}, GiveUp("its time_limit is used up")),
         (

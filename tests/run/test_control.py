@@ -10,7 +10,7 @@ from orchestrator.node.protocol.runs import DOWN, Cause, NodeState, Reason, Repo
 from orchestrator.run.control import Control, Missed, Ownership, Phase, Rejoin, Reported, Signal, Swept, Tell
 
 RULES = Rules(peer_timeout=14, stop_grace=1)
-OWNER = Ownership(generation=0, addresses={"a": "10.0.0.1", "b": "10.0.0.2"})
+OWNER = Ownership(generation=0, first_attempt=1, addresses={"a": "10.0.0.1", "b": "10.0.0.2"})
 LIVE = Standing(attempt=1, restarts_left=1, is_live=True, port=4000, directory=Directory().digest)
 GONE = Standing(attempt=1, restarts_left=1)
 ARMED = Report(NodeState.ARMED)

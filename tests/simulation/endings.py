@@ -55,7 +55,8 @@ def _check_all_has_ended(cluster: Any) -> bool:
 
 def _may_wait_for_ever(cluster: Any) -> bool:
     promises = cluster.promises
-    if cluster.scenario.job.peer_timeout is None and promises.losses:
+    was_down_missed = promises.has_user_stepped_in and promises.disturbances
+    if cluster.scenario.job.peer_timeout is None and (promises.losses or was_down_missed):
         return True  # that is what `peer_timeout: off` asks for
     if not promises.attempts:
         return False

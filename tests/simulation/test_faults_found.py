@@ -65,3 +65,10 @@ def test_a_node_whose_disk_takes_nothing_is_replaced_before_it_costs_a_restart(f
     script = in_training((fault, "node1", 200), (faults.crash, "node1", 0))
     cluster = played(script, size=2, spares=1, job=quick_job(restarts=1), length=12)
     assert members(cluster) == ["node0 node1", "node0 spare0"]
+
+
+def test_a_launch_that_a_full_disk_refuses_is_not_taken_back():
+    script = in_training((faults.fill_disk, "node0", 20), (faults.restart, "node0", 0))
+    cluster = played(script, size=1, spares=1, job=quick_job())
+    assert "nothing was started" in str(cluster.commands[1].result)
+    assert len(members(cluster)) == 2

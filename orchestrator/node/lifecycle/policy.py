@@ -42,9 +42,7 @@ def decide(
     `outcomes` lacks the members that have not confirmed their end. `pool` has the nodes that could take part in the
     next attempt, in the inventory's order, with what each found when it checked itself.
     """
-    was_launch_refused = record.restarts_made == 0 and not any(each.started for each in outcomes.values())
-    was_node_wiped = any(each.state is NodeState.UNKNOWN for each in outcomes.values())
-    if record.restarts_left == 0 or (was_launch_refused and not was_node_wiped):
+    if record.restarts_left == 0 or _was_launch_refused(record, outcomes):
         return GiveUp()
 
     time_used = record.time_used + max((each.seconds for each in outcomes.values()), default=0.0)
@@ -131,6 +129,14 @@ def find_culprit(cause: Cause, outcomes: Mapping[str, Outcome]) -> str | None:
         return cause.node
     with_own_error = [name for name, each in outcomes.items() if each.error_signature and not each.may_be_secondary]
     return with_own_error[0] if len(with_own_error) == 1 else None
+
+
+def _was_launch_refused(record: Record, outcomes: Mapping[str, Outcome]) -> bool:
+    """True if the user's own launch has failed before the start, so that the user is told that nothing was started."""
+    if record.restarts_made > 0 or any(each.started for each in outcomes.values()):
+        return False
+    may_have_started = any(each.state is NodeState.UNKNOWN for each in outcomes.values())  # a reboot hides that
+    return not may_have_started or any(each.problem for each in outcomes.values())
 
 
 def _signature(outcome: Outcome) -> str:
