@@ -129,7 +129,7 @@ ControlAction = Tell | SweepNode | Rejoin | Say | Announce
 
 class Control:
     def __init__(self, rules: Rules, known: Standing, ownership: Ownership | None) -> None:
-        """Without `ownership` it only looks on, and gives no order."""
+        """Start from the `known` standing. Without `ownership` it only looks on, and gives no order."""
         self.phase = Phase.NEXT
         self.due = inf
         self.number = 0
@@ -204,7 +204,8 @@ class Control:
             case Rejoined():
                 self._on_rejoined(event, now)
         self.due = now if is_urgent else max(self.due, now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     @property
@@ -235,7 +236,7 @@ class Control:
             self._rejoin_failures[event.node] = self._rejoin_failures.get(event.node, 0) + 1
 
     def _review(self, now: float) -> None:
-        """One phase may lead straight to the next."""
+        """Go through as many phases as the reports allow, and then start a round if one is due."""
         self.due = inf
         may_go_on_unheard = len(self._nodes) - len(self._answers()) >= len(self.view.reports)
         self.standing = standing.merged(self.standing, self._answers().values(), may_go_on_unheard)
@@ -289,7 +290,8 @@ class Control:
         """Give up a launch whose supervisors could not all be told of each other; they would only wait."""
         if not self._ownership or self.standing.generation > self._ownership.generation:
             return
-        timings, digest = self._rules.timings, self._directory().digest
+        timings = self._rules.timings
+        digest = self._directory().digest
         limit = timings.least_patience + timings.introduction_a_node * len(self._nodes)
         for name, absence in self.view.absent.items():
             known = self.standings.get(name, Standing())
@@ -421,7 +423,8 @@ class Control:
     def _orders(self, now: float) -> list[Order]:
         """Return what every supervisor should know, in case the network between them is broken."""
         assert self._ownership
-        generation, reports = self._ownership.generation, self.view.reports
+        generation = self._ownership.generation
+        reports = self.view.reports
         if self._stops or self.unintroduced:
             return [Order(Verb.CALL_OFF, generation, cause=DOWN, force=self._stops > 1)]
         if standing.is_final(self.standing):

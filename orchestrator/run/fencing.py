@@ -41,7 +41,7 @@ def wait_before_restart(
 
 
 def new_generation(seen: Iterable[int], wall_time: float, chance: float) -> int:
-    """Above every mark seen and, with a clock that is about right, above those on nodes that were not asked."""
+    """Return one above every mark seen and, with a clock that is about right, above those on nodes not asked."""
     return max([int(wall_time * 1e6), *seen]) + 1 + int(chance * 1000)
 
 
@@ -52,7 +52,7 @@ def unmarked(pool: Sequence[str], size: int, answers: Mapping[str, Holdings], ge
 
 
 def in_doubt(attempts: Sequence[Reports], answered: Collection[str]) -> list[str]:
-    """Those that did not answer `down` and may hold something. Of the last attempt, no record counts as an answer."""
+    """Return the nodes that did not answer `down` and may hold something, as all of the last attempt's may."""
     last = list(attempts[-1]) if attempts else []
     unfinished = [name for reports in attempts for name, report in reports.items() if not report.over]
     return [name for name in dict.fromkeys(last + unfinished) if name not in answered]

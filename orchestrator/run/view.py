@@ -21,7 +21,7 @@ class Absence:
 
 
 def time_to_hear_all(rules: Rules) -> float:
-    """After this machine was away, its way to one node may come back this much later than that to another."""
+    """Return how much later this machine's way to one node may come back than that to another."""
     return min(rules.patience, rules.timings.replace_after)
 
 
@@ -41,7 +41,7 @@ class AttemptView:
 
     @property
     def all_heard_at(self) -> float:
-        """By when those that are absent would have answered, if the fault had been on this side."""
+        """The moment by which the absent nodes would have answered, if the fault had been on this side."""
         awaited = any(self.reports[name].state not in FINAL for name in self.absent)
         return self.returned + time_to_hear_all(self._rules) if awaited else -inf
 
@@ -59,10 +59,11 @@ class AttemptView:
 
     def miss(self, name: str, reason: str, confirmed: bool, now: float) -> None:
         self.absent[name] = Absence(self.absent[name].since if name in self.absent else now, reason, confirmed)
-        self.reports[name], self.changes = states.unreachable(self.reports[name], reason), self.changes + 1
+        self.reports[name] = states.unreachable(self.reports[name], reason)
+        self.changes += 1
 
     def ends_at(self, cause: Cause | None, now: float) -> float:
-        """When to take the attempt for ended, if nothing more is heard."""
+        """Return when to take the attempt for ended, if nothing more is heard."""
         waiting = [name for name, report in self.reports.items() if report.state not in FINAL]
         gone = [name for name in waiting if name in self.absent and self.absent[name].confirmed]
         mute = [n for n in waiting if n not in self.absent and (self.reports[n].lost or self.reports[n].frozen)]
@@ -73,13 +74,13 @@ class AttemptView:
             return inf
         since = self._mute_since = min(self._mute_since, now)
         all_heard = self.all_heard_at if gone else -inf
+        last_chance = _LAST_CHANCE if gone else 0.0
         unfinished = set(waiting) - states.finished(self.reports)
         if cause and cause.on_purpose:
-            return since + _LAST_CHANCE * bool(gone)
+            return since + last_chance
         if cause:
-            return max(
-                since + (time_to_hear_all(self._rules) if self.offline else _LAST_CHANCE * bool(gone)), all_heard
-            )
+            wait = time_to_hear_all(self._rules) if self.offline else last_chance
+            return max(since + wait, all_heard)
         if all(name in mute and self.reports[name].over for name in unfinished):
-            return since + _LAST_CHANCE_IF_FINISHED * bool(gone)
+            return since + _LAST_CHANCE_IF_FINISHED if gone else since
         return max(max(since, self.returned) + self._rules.silence_limit, all_heard)

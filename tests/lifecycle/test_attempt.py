@@ -20,7 +20,7 @@ def armed(rules=RULES, **of_record):
 
 
 def running(rules=RULES, **of_record):
-    """Its job starts at 1, and its lease ends at 73."""
+    """Return an attempt whose job starts at 1, and whose lease ends at 73."""
     attempt = armed(rules, **of_record)
     attempt.go(start_at=0.0, now=1.0)
     assert attempt.tick(1.0) == [Do.START]
@@ -59,7 +59,9 @@ def test_it_starts_at_the_time_named_or_soon_if_the_clocks_disagree(start_at, st
 
 
 def test_go_needs_setup_to_have_ended_and_a_lease_that_lasts_for_a_beat():
-    unarmed, unleased, late = Attempt("a", record(), RULES, EPOCH), Attempt("a", record(), RULES, EPOCH), armed()
+    unarmed = Attempt("a", record(), RULES, EPOCH)
+    unleased = Attempt("a", record(), RULES, EPOCH)
+    late = armed()
     unarmed.renew_lease(0.0)
     unleased.hear(Happened.ARMED, 0.0)
     for attempt, now in ((unarmed, 1.0), (unleased, 1.0), (late, 71.5)):
@@ -201,7 +203,8 @@ def test_a_stall_that_is_over_is_reported_no_more():
 
 
 def test_a_job_that_is_paused_or_ending_has_not_stalled():
-    paused, stopping = running(), running()
+    paused = running()
+    stopping = running()
     paused.tick(80.0)
     stopping.stop(DOWN, 80.0)
     for attempt in (paused, stopping):

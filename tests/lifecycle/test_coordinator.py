@@ -32,7 +32,7 @@ class Pool:
     def __init__(self, name="a", members="ab", spares="s", rules=RULES, linked="abcst", **of_record):
         self.now = 100.0
         self.coordinator = Coordinator(
-            name, tuple(members + spares), rules, record(members, spares, **of_record), set(linked), 0.0
+            name, tuple(members + spares), rules, record(members, spares, **of_record), linked=set(linked), now=0.0
         )
         self.coordinator.lead(self.now, silent_since={})
         self.statuses = {}
@@ -73,7 +73,8 @@ class Pool:
         return self.coordinator.phase
 
     def seconds_in_phase(self, at_most=400):
-        phase, began = self.coordinator.phase, self.now
+        phase = self.coordinator.phase
+        began = self.now
         while self.now - began < at_most:
             if self.wait(1) is not phase:
                 return self.now - began
@@ -428,7 +429,8 @@ def test_the_next_record_is_agreed_once_a_quorum_has_promised_and_then_stored_it
 
 
 def test_a_record_that_may_have_been_agreed_is_proposed_again():
-    pool, earlier = canvassing(), Proposal(Ballot(0, "b"), record("sb", "a", attempt=2))
+    pool = canvassing()
+    earlier = Proposal(Ballot(0, "b"), record("sb", "a", attempt=2))
     pool.tell(a=voting(ENDED, OURS), s=voting(SPARE, OURS, earlier))
     assert pool.beat.proposal == Proposal(OURS, earlier.record)
 
@@ -475,7 +477,8 @@ def test_it_leaves_last_so_that_jobs_in_their_grace_keep_their_lease():
 
 @pytest.mark.parametrize("is_announced_meanwhile", [False, True])
 def test_a_successor_posts_the_end_only_if_it_hears_of_no_other_post(is_announced_meanwhile):
-    pool, ending = running(name="b"), Ending(Result.SUCCEEDED, 1)
+    pool = running(name="b")
+    ending = Ending(Result.SUCCEEDED, 1)
     pool.tell(a=FINISHED, b=FINISHED)
     pool.tell_all(ending=ending)
     assert (pool.wait(1), pool.posts, pool.coordinator.is_done) == (Phase.ENDED, [], False)

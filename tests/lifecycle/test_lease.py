@@ -14,7 +14,7 @@ WITNESS = status(has_withdrawn=True, outcome=STOPPED)
 
 
 def roster_of(**heard):
-    """Each argument is a node's last status, and when that came."""
+    """Return a roster that has heard each of these nodes: its last status, and when that came."""
     roster = Roster(tuple("abcs"), record("abc"), RULES.timings, now=10.0)
     for name, (told, when) in heard.items():
         roster.hear(name, told, when)

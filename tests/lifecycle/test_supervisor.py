@@ -78,7 +78,8 @@ class Node:
         return self.feed(Heard(sender, beat(phase, **{"echo": self.now, "lag": 0.0, **fields})))
 
     def wait(self, seconds):
-        before, until = len(self.done), self.now + seconds
+        before = len(self.done)
+        until = self.now + seconds
         while self.supervisor.due <= until:
             self.now = self.supervisor.due
             self.feed(Signal.TIME)
@@ -210,7 +211,8 @@ def test_a_paused_job_is_not_quiet():
 
 
 def test_news_is_sent_unasked():
-    node, stall = running(), Stall(40, "all_reduce", waiting=1)
+    node = running()
+    stall = Stall(40, "all_reduce", waiting=1)
     node.feed(Reviewed(stall))
     assert node.status.stall == stall.describe()
     node.sent.clear()
@@ -356,7 +358,8 @@ def test_the_check_waits_for_the_disk_and_fails_with_it():
 
 
 def test_it_tells_of_a_vote_only_once_that_is_on_its_disk():
-    node, proposal = between_attempts(), Proposal(BALLOT, SECOND)
+    node = between_attempts()
+    proposal = Proposal(BALLOT, SECOND)
     node.disk_error = "No space"
     node.hear(Phase.CANVASSING, ballot=BALLOT)
     node.hear(Phase.CANVASSING, ballot=BALLOT)
@@ -420,7 +423,8 @@ def test_an_ending_stays_but_for_the_news_that_it_was_announced():
 
 
 def test_only_an_idle_node_leaves_with_a_coordinator_that_has_lost_touch():
-    node, ending = running(), Ending(Result.UNKNOWN, 1)
+    node = running()
+    ending = Ending(Result.UNKNOWN, 1)
     node.hear(Phase.ENDED, ending=ending)
     node.end_job()
     node.hear(Phase.ENDED, sender="s", ending=ending)
@@ -448,7 +452,8 @@ def test_a_node_that_got_term_arms_no_later_attempt():
 
 
 def test_term_stops_nothing_on_a_spare_or_on_a_node_that_has_finished():
-    spare, finished = Node("s"), running()
+    spare = Node("s")
+    finished = running()
     spare.hear()
     finished.end_job(0)
     for node in (spare, finished):

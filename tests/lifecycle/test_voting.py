@@ -2,8 +2,11 @@ from orchestrator.node.lifecycle import voting
 from orchestrator.node.protocol.pool import Ballot, Proposal, Vote
 from tests.lifecycle.samples import record
 
-LOW, MIDDLE, HIGH = Ballot(1, "b"), Ballot(2, "a"), Ballot(2, "b")
-EARLIER, LATER = Proposal(LOW, record("as")), Proposal(MIDDLE, record("sb"))
+LOW = Ballot(1, "b")
+MIDDLE = Ballot(2, "a")
+HIGH = Ballot(2, "b")
+EARLIER = Proposal(LOW, record("as"))
+LATER = Proposal(MIDDLE, record("sb"))
 
 
 def test_a_promise_is_only_ever_raised_and_keeps_what_was_accepted():

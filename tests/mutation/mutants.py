@@ -90,7 +90,16 @@ def _of_function(path: Path, owner: str | None, function: ast.FunctionDef) -> It
             seen[name] += 1
             if seen[name] > 1:
                 name += f"  ({seen[name]})"
-            yield Mutant(name, str(path.resolve()), node.lineno, module, owner, function, place, replacement)
+            yield Mutant(
+                name=name,
+                path=str(path.resolve()),
+                line=node.lineno,
+                module=module,
+                owner=owner,
+                function=function,
+                place=place,
+                replacement=replacement,
+            )
 
 
 def _changes(node: Any) -> Iterator[ast.AST]:

@@ -29,7 +29,8 @@ def main() -> int:
             print(schedule(options.replay))
         return 0
 
-    began, count = time.monotonic(), 0
+    began = time.monotonic()
+    count = 0
     seeds = range(options.first, options.first + options.seeds)
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     gc.freeze()

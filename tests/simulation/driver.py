@@ -208,7 +208,8 @@ class Driver(Process):
 
     def _store_states(self) -> None:
         while True:
-            state, error = self._to_store.get(), ""
+            state = self._to_store.get()
+            error = ""
             if self._to_store.qsize():
                 continue
             try:
@@ -230,7 +231,8 @@ class Driver(Process):
             self.world.log(self.name, "coordinates attempt", *self._last_phase)
 
     def _send(self, name: str, message: Any) -> None:
-        cluster, news = self.machine.cluster, self.machine.news
+        cluster = self.machine.cluster
+        news = self.machine.news
         if isinstance(message, Beat):
             self._note_beat(message)
         self._serial += 1
@@ -296,7 +298,8 @@ class AttemptDriver:
 
     def look(self) -> None:
         """Tell the machine what has become of the job."""
-        job, driver = self.job, self._driver
+        job = self.job
+        driver = self._driver
         if job and job.is_alive:
             driver.feed(Happened.ARMED)
             return
@@ -333,7 +336,9 @@ class AttemptDriver:
             self._driver.start_thread(self._save, changed(report, **self._facts), stage)
 
     def _prepare(self, action: Arm) -> None:
-        driver, refusal, record = self._driver, action.refusal, action.record
+        driver = self._driver
+        refusal = action.refusal
+        record = action.record
         manifest = replace(driver.request.manifest, attempt=record.attempt, nodes=record.members)
         try:
             within(DISK_PATIENCE, partial(self._files.create, manifest))

@@ -25,7 +25,7 @@ def check_endings(cluster: Any, readers: list[Any]) -> None:
 
 
 def _check_commands_start_the_run(cluster: Any) -> None:
-    """On a sound cluster `up` starts the job, and so does a `restart` of a run that has not succeeded."""
+    """Check that on a sound cluster `up` starts the job, and so does a `restart` of a run that has not succeeded."""
     promises = cluster.promises
     if cluster.scenario.unready:
         return

@@ -158,7 +158,7 @@ def freeze_node(cluster: Cluster, node: Node, seconds: float) -> None:
 
 
 def suspend_node(cluster: Cluster, node: Node, seconds: float) -> None:
-    """Its network comes back later than its processes."""
+    """Freeze the node, and bring its network back later than its processes."""
     cluster.meanwhile(cut_off, cluster, node, seconds * 1.3)
     freeze_node(cluster, node, seconds)
 
@@ -232,7 +232,7 @@ def delete_state_dir(cluster: Cluster, node: Node, seconds: float) -> None:
 
 
 def controller_offline(cluster: Cluster, node: Node, seconds: float) -> None:
-    """Its way to the nodes comes back one by one."""
+    """Cut the owner off, and bring its way to the nodes back one by one."""
     away = seconds + 12
     for name in cluster.nodes:
         late = cluster.world.random.choice([0, 1, 6])

@@ -7,7 +7,8 @@ from orchestrator.node.protocol.runs import Occupancy, Ticket
 from orchestrator.run import fencing, sharing
 from tests.simulation.world import Broken, Machine, Process, World, sleep
 
-TICKET_SECONDS, SERVED_BY = 60.0, 600.0
+TICKET_SECONDS = 60.0
+SERVED_BY = 600.0
 
 
 @dataclass
@@ -27,7 +28,9 @@ class Waiter(Process):
 
     def __init__(self, cluster, name):
         super().__init__(Machine(cluster.world, name))
-        chance, self.cluster, self.nodes = self.world.random, cluster, cluster.nodes
+        chance = self.world.random
+        self.cluster = cluster
+        self.nodes = cluster.nodes
         names = chance.sample(list(self.nodes), chance.randint(1, len(self.nodes)))
         size = chance.choice([len(names), chance.randint(1, len(names))])
         gpus = chance.choice([None, 1, 2, 2, 3, (0,), (0, 1), (1, 2)])
@@ -79,7 +82,8 @@ class Waiter(Process):
 
     def _start(self, shares):
         self.world.log(self.name, "starts on", shares)
-        self.started, length = self.world.now, self.world.random.choice([1, 5, 15])
+        self.started = self.world.now
+        length = self.world.random.choice([1, 5, 15])
         self.cluster.on_start(self, shares)
         for node in self.nodes.values():
             node.tickets.pop(self.name, None)
@@ -91,7 +95,7 @@ class Waiter(Process):
         del node.users[self.name], node.claims[self.name]
 
     def kill(self):
-        """Its helpers go, with all that they hold. A supervisor stays."""
+        """End the controller. Its helpers go, with all that they hold. A supervisor stays."""
         self.world.log(self.name, "is killed")
         self.end()
         for node in self.nodes.values():
@@ -115,7 +119,8 @@ class QueuedCluster:
         self.waiters = [waiter for waiter in waiters if waiter.waited_on]  # the others are refused at once
 
     def play(self):
-        world, chance = self.world, self.world.random
+        world = self.world
+        chance = self.world.random
         for waiter in self.waiters:
             world.log(waiter.want)
             moment = chance.choice([0, 0, 12]) * chance.random()

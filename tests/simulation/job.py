@@ -34,7 +34,7 @@ class TrueAttempt:
 
     @property
     def started_at(self) -> float:
-        """When its first job started."""
+        """The moment at which its first job started."""
         return min((job.started_at for job in self.jobs.values()), default=inf)
 
     @property
@@ -156,7 +156,8 @@ class Job(Process):
 
     def _is_cut_off(self) -> bool:
         """True if the job's network is broken. Without the probe, only the supervisors' ports may be blocked."""
-        blocked, members = self.world.blocked, self.attempt.members
+        blocked = self.world.blocked
+        members = self.attempt.members
         return self._scenario.is_probed and any(blocked.get((one, other)) for one in members for other in members)
 
     def _exit(self, code: int) -> None:

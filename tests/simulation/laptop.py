@@ -33,7 +33,7 @@ RUN_ID = "00000000"
 
 
 class Laptop(Machine):
-    """It also stands in for the run's `RecordStore`."""
+    """A user's machine, which also stands in for the run's `RecordStore`."""
 
     def __init__(self, cluster: Any, name: str) -> None:
         super().__init__(cluster.world, name)
@@ -100,7 +100,7 @@ def living_controller(run: Run) -> ControllerRecord | None:
 
 
 class Command(Process, Reporter):
-    """One `orch` process. `result` is its status, or the error that it has shown."""
+    """A process of `orch`. `result` is its status, or the error that it has shown."""
 
     def __init__(self, laptop: Laptop, verb: str, work: Callable[[Command], Status | None]) -> None:
         super().__init__(laptop)
@@ -182,7 +182,8 @@ def _find_run(command: Command, contact: Contact) -> Run:
 
 def launch_without_plan(launcher: launch.Launcher) -> launch.Launched:
     """Take the place of `launch.launch`, with a pause where that plans and syncs."""
-    command, run = Running.process, launcher.run
+    command = Running.process
+    run = launcher.run
     members, spares, _ = launch.connect(launcher)
     members.each(lambda session: session.ask(ClaimGpus((0,), run.id, False))).require("cannot start")
     sleep(command.world.random.choice([0.1, 0.1, 3.0]))

@@ -30,7 +30,8 @@ class Progress:
 
     def look(self) -> None:
         """Check the run as it stands. The cluster calls this every second."""
-        promises, now = self._promises, self._world.now
+        promises = self._promises
+        now = self._world.now
         if not promises.attempts or promises.has_user_stepped_in or promises.were_files_deleted or self._has_given_up:
             return
         attempt = max(promises.attempts, key=lambda each: each.number)
@@ -78,7 +79,8 @@ class Progress:
         return attempt.record.restarts_made == 0 and attempt.all_started_at == inf
 
     def _bound(self, attempt: TrueAttempt) -> float:
-        rules, scenario = attempt.launch.rules, self._cluster.scenario
+        rules = attempt.launch.rules
+        scenario = self._cluster.scenario
         stopping = min(rules.grace, scenario.takes_to_stop) + _SAVING_STACKS
         pause = min(2.0**attempt.record.restarts_made, 60.0)
         bound = stopping + pause + scenario.check_takes + scenario.setup + _MARGIN
@@ -93,7 +95,9 @@ class Progress:
 
     def _can_go_on(self, attempt: TrueAttempt) -> bool:
         """True while enough sound nodes reach each other, and can be sure that the attempt has ended on the others."""
-        cluster, record, rules = self._cluster, attempt.record, attempt.launch.rules
+        cluster = self._cluster
+        record = attempt.record
+        rules = attempt.launch.rules
         if not self._is_introduced(attempt):
             return False
         present = [name for name in attempt.launch.pool if self._takes_part(cluster.nodes[name])]

@@ -93,7 +93,8 @@ class Promises:
         return attempt
 
     def _check_may_follow(self, attempt: TrueAttempt) -> None:
-        launch, scenario = attempt.launch, self._cluster.scenario
+        launch = attempt.launch
+        scenario = self._cluster.scenario
         restarts = attempt.number - launch.command.pool.first_attempt
         if restarts > scenario.job.restarts or attempt.record.restarts_left != scenario.job.restarts - restarts:
             raise Broken("restarts", f"{attempt} has {attempt.record.restarts_left} left")
@@ -138,7 +139,7 @@ class Promises:
         self._world.after(2 * AN_INSTANT, self._check_one_writer)
 
     def _check_one_writer(self) -> None:
-        """Only a start or a thaw makes a job write, so this holds at every step if it holds after each of those."""
+        """Check that one attempt writes. Only a start or a thaw makes a job write, so it is called after those."""
         now = self._world.now
         jobs = [job for node in self._cluster.nodes.values() for job in node.jobs]
         writers = [job for job in jobs if job.writes and now > job.thawed_at + AN_INSTANT]
@@ -160,7 +161,8 @@ class Promises:
             job.leased_until = self._world.now + lease_left / driver.machine.rate
         if not job or not job.writes or self._world.now < driver.thawed_at + AN_INSTANT:
             return
-        now, rules = self._world.now, driver.rules
+        now = self._world.now
+        rules = driver.rules
         if now > self._lease_end(job) + AN_INSTANT:
             raise Broken("lease", f"{job.attempt} runs on {job.name} after its lease has ended")
         if now - job.termed_at > rules.grace * CLOCK_DRIFT + AN_INSTANT:
@@ -171,7 +173,8 @@ class Promises:
 
     def _lease_end(self, job: Job) -> float:
         """Return the latest moment to which a lease can honestly run, by the node's oldest news of a peer."""
-        attempt, rules = job.attempt, job.supervisor.rules
+        attempt = job.attempt
+        rules = job.supervisor.rules
         if attempt.record.restarts_left == 0 or not rules.is_network_proved:
             return inf
         oldest = inf
@@ -216,7 +219,9 @@ class Promises:
             raise Broken("P2", f"{driver.name} says that {attempt} has ended, and it lives")
 
     def _is_just(self, attempt: TrueAttempt, cause: Cause) -> bool:
-        jobs, now, rules = attempt.jobs.values(), self._world.now, attempt.launch.rules
+        jobs = attempt.jobs.values()
+        now = self._world.now
+        rules = attempt.launch.rules
         if attempt.started_at == inf and (self.faults or self._cluster.scenario.unready):
             return True  # nothing has trained yet; `progress` judges whether that was right
         if cause.kind is Reason.TIME_LIMIT:
@@ -241,7 +246,8 @@ class Promises:
         """Return for how long its members have been disturbed, in sum."""
         if self._was_any_lost(attempt):
             return inf
-        now, since = self._world.now, attempt.created - _NEWS_TAKES
+        now = self._world.now
+        since = attempt.created - _NEWS_TAKES
         spans = [each for each in self.disturbances if each.node in attempt.members and each.end > since]
         return sum(min(now, each.end) - each.start + AN_INSTANT for each in spans)
 

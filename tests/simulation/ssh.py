@@ -63,7 +63,7 @@ def _is_within_reach(laptop: Any, node: Any) -> bool:
 
 
 class _Stream:
-    """One direction of a TCP connection: what is sent arrives in order, however late."""
+    """A direction of a TCP connection: what is sent arrives in order, however late."""
 
     def __init__(self, session: Session, sender: Process, receiver: Process) -> None:
         self._session = session
@@ -79,7 +79,8 @@ class _Stream:
             self._flush()
 
     def _flush(self) -> None:
-        world, session = self._world, self._session
+        world = self._world
+        session = self._session
         takes = world.travel_time(self._sender.name, self._receiver.name)
         if takes is not None and session.target.is_on:
             self._arrival = max(self._arrival + 1e-6, world.now + takes)
@@ -137,7 +138,7 @@ class Session:
 
 
 class Call:
-    """Both ends of a request: the controller's `PendingCall`, and the helper's `Call`."""
+    """A request, with both its ends: the controller's `PendingCall`, and the helper's `Call`."""
 
     state_dir = simulated_node.STATE_DIR
 
@@ -159,7 +160,8 @@ class Call:
         return self._done.is_set()
 
     def result(self, patience: float = 60.0) -> Any:
-        session, silent = self._session, 0.0
+        session = self._session
+        silent = 0.0
         while not self._done.wait(1.0):
             is_heard = _is_within_reach(session.command.machine, session.target) and session.helper.is_alive
             silent = 0.0 if is_heard else silent + 1.0
@@ -172,7 +174,8 @@ class Call:
     def finish(self, result: Any = None, error: Exception | None = None) -> None:
         if not self.done():
             self._session.calls.remove(self)
-            self._result, self._error = result, error
+            self._result = result
+            self._error = error
             self._done.set()
             self._session.command.after(0, self.on_done)
 

@@ -82,7 +82,8 @@ class World:
     def close(self) -> None:
         """Unwind the threads that still wait, while the stand-ins are in place."""
         self.is_over = True
-        self.trace, trace = None, self.trace
+        self.trace = None
+        trace = self.trace
         while self.threads:
             thread, _ = self.threads.popitem()
             Running.process = thread.process
@@ -120,7 +121,7 @@ class Machine:
 
 
 class Process:
-    """While it is frozen, what reaches it waits. Once it has ended, its threads never run again."""
+    """A process. While it is frozen, what reaches it waits. Once it has ended, its threads never run again."""
 
     def __init__(self, machine: Any) -> None:
         self.machine = machine
@@ -158,7 +159,8 @@ class Process:
         self.freezes = max(0, self.freezes - 1)
         if not self.freezes:
             self.thawed_at = self.world.now
-            waiting, self._waiting = self._waiting, []
+            waiting = self._waiting
+            self._waiting = []
             for work, arguments in waiting:
                 self.world.after(0, self.do, work, *arguments)
 
@@ -235,7 +237,8 @@ class Condition:
         return True
 
     def notify(self) -> None:
-        waiters, self._waiters = self._waiters, []
+        waiters = self._waiters
+        self._waiters = []
         for thread, wait in waiters:
             if wait == thread.waits:
                 thread.process.after(0, thread.wake, wait)

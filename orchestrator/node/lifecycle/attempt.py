@@ -48,7 +48,7 @@ class Reviewed:
 
 @dataclass(frozen=True)
 class Examined:
-    """After EMPTIED: the output is on disk, and the driver has read what it and the kernel say of the end."""
+    """The driver has read what the output and the kernel say of the end. It follows EMPTIED."""
 
     evidence: Outcome  # without the state, the start, the time and the exit code
 

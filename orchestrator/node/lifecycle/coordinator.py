@@ -157,7 +157,8 @@ class Coordinator:
         if self._ending:
             self._wind_up(self._ending, now)
         self._beat(now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def _take_attendance(self, now: float) -> None:

@@ -163,7 +163,9 @@ class Supervisor:
 
     def _enter(self, record: Record, now: float) -> None:
         """Set up all that holds for one attempt only."""
-        self._coordinator = Coordinator(self._name, self._pool, self._rules, record, self._linked, now)
+        self._coordinator = Coordinator(
+            name=self._name, pool=self._pool, rules=self._rules, record=record, linked=self._linked, now=now
+        )
         self._succession = Succession(self._name, self._pool, record, self._timings, now)
         self._is_member = self._name in record.members
         self._is_leading = False
@@ -193,7 +195,8 @@ class Supervisor:
         if self._may_leave():
             self._actions.append(Claims.LEAVE)
         self.due = self._next_due(now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def standing(self) -> Standing:
@@ -262,7 +265,8 @@ class Supervisor:
                 self.attempt.kill(now)
 
     def _hear(self, heard: Heard, now: float) -> None:
-        node, message = heard.node, heard.message
+        node = heard.node
+        message = heard.message
         if not self._is_introduced:
             return  # it does not know yet where the others are, which an attempt may need
         if not heard.is_relayed:
@@ -374,7 +378,8 @@ class Supervisor:
         self._tell_of_changes(now)
 
     def _arm_if_due(self, now: float) -> None:
-        record, stored = self._record, self._stored
+        record = self._record
+        stored = self._stored
         if (
             not self._is_about_to_arm
             or self.is_job_alive
@@ -461,8 +466,13 @@ class Supervisor:
         self._send(node, status)
 
     def _status(self, now: float, echo: float) -> Status:
-        attempt, outcome, stored = self._current_attempt, self._outcome, self._stored
-        state, cause, quiet_for, stall = None, self._cause, None, ""
+        attempt = self._current_attempt
+        outcome = self._outcome
+        stored = self._stored
+        state = None
+        cause = self._cause
+        quiet_for = None
+        stall = ""
         if attempt:
             state = attempt.report.state
             cause = attempt.report.cause or cause
