@@ -123,7 +123,8 @@ class Cluster:
             self._has_closed_laptop = True
             self.world.log("the owner closes the laptop")
             for command in list(self.laptops["owner"].processes):
-                command.end()
+                if command.verb in ("up", "background"):
+                    command.end()
 
     def _has_ended(self) -> bool:
         machines = [*self.nodes.values(), *self.laptops.values()]

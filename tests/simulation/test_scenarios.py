@@ -131,3 +131,11 @@ def test_a_stop_mark_outlasts_a_loss_of_power():
 
     folder = played(script, size=2, job=quick_job()).nodes["node0"].disk.find(f"/state/runs/{RUN_ID}/node0")
     assert [name for name in folder.entries if name.startswith("stop-")]
+
+
+def test_a_large_pool_that_loses_rank_0_has_one_successor():
+    script = in_training((faults.die, "node0", 0))
+    cluster = played(script, size=16, spares=2, job=quick_job(peer_timeout=14), length=5, is_watched=False)
+    leaders = {line.split()[1] for line in cluster.world.trace if " coordinates " in line}
+    assert leaders == {"node0", "node1", "spare0"}
+    assert len(posts(cluster)) == 3

@@ -57,7 +57,7 @@ class World:
         self._serial = 0
 
     def log(self, *words: object) -> None:
-        if self.trace is not None:
+        if self.trace is not None and not self.is_over:
             self.trace.append(f"{self.now:8.3f}  " + " ".join(map(in_brief, words)))
 
     def after(self, seconds: float, work: Callable[..., object], *arguments: Any) -> None:
@@ -82,13 +82,10 @@ class World:
     def close(self) -> None:
         """Unwind the threads that still wait, while the stand-ins are in place."""
         self.is_over = True
-        self.trace = None
-        trace = self.trace
         while self.threads:
             thread, _ = self.threads.popitem()
             Running.process = thread.process
             thread.throw()
-        self.trace = trace
 
 
 class Machine:
