@@ -2,7 +2,7 @@
 
 The nodes make every attempt by themselves, so a controller decides none. It mirrors, explains, and passes on what one
 node knows and another cannot hear. The controller that launched the run, its **owner**, also introduces the supervisors
-to each other, clears up after one that has died, and takes its node back into the pool.
+to each other, clears up after one that has died, takes its node back into the pool, and breaks a tie in their vote.
 
     Phase     It goes on when                                    To
     --------  -------------------------------------------------  --------
@@ -19,7 +19,7 @@ It speaks in rounds, each of which tells every node all that it should know, so 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import inf
 
@@ -247,6 +247,7 @@ class Control:
         if self.phase is Phase.SWEEPING and not self._sweeping:
             self._conclude(now)
         self._take_nodes_back(now)
+        self._break_tie(now)
         if self.phase is Phase.BETWEEN:
             self._between_attempts(now)
         if self.phase not in (Phase.DONE, Phase.LEFT):
@@ -364,6 +365,17 @@ class Control:
                 self._rejoin_at[name] = inf
                 self._actions.append(Rejoin(name, missed_attempt=max(self.number, self.standing.attempt)))
 
+    def _break_tie(self, now: float) -> None:
+        """Give a member the casting vote if half of the pool is gone. It is given only once for an attempt."""
+        if not self._ownership or self.standing.tie_breaker or self.standing.attempt != self.number:
+            return
+        gone = [name for name, since in self._missed.items() if now - since >= self._rules.timings.silent_after]
+        answers = self._answers()
+        members_left = [name for name in self.view.reports if name in answers and answers[name].is_live]
+        is_member_gone = any(name in self.view.reports for name in gone)
+        if is_member_gone and members_left and 2 * len(gone) >= len(self._nodes):
+            self.standing = replace(self.standing, tie_breaker=members_left[0])
+
     def _is_taking_nodes_back(self) -> bool:
         return inf in self._rejoin_at.values() or any(
             self._rejoin_failures.get(name, 0) < _REJOIN_TRIES for name in self._without_supervisor()
@@ -433,11 +445,15 @@ class Control:
             # No coordinator has heard every node finish. The nodes that this cannot reach will give up in their time.
             ending = Ending(Result.SUCCEEDED, self.number)
             return [Order(Verb.END, generation, ending=ending)]
+        orders = []
+        if self.standing.tie_breaker:
+            node = self.standing.tie_breaker
+            orders.append(Order(Verb.BREAK_TIE, generation, attempt=self.standing.attempt, node=node))
         # While it is armed, the coordinator waits a moment for other nodes' problems, so that all are named.
         is_arming = not any(report.started for report in reports.values())
         if self._cause and not (is_arming and self._cause.kind is Reason.FAILED):
-            return [Order(Verb.STOP_ATTEMPT, generation, attempt=self.number, cause=self._cause)]
-        return []
+            orders.append(Order(Verb.STOP_ATTEMPT, generation, attempt=self.number, cause=self._cause))
+        return orders
 
     def _answers(self) -> dict[str, Standing]:
         return {name: told for name, told in self.standings.items() if name not in self._missed}

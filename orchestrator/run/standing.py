@@ -30,6 +30,7 @@ def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool
         attempt=latest.attempt,
         restarts_left=latest.restarts_left,
         replacements=latest.replacements,
+        tie_breaker=known.tie_breaker if (known.generation, known.attempt) == (generation, latest.attempt) else "",
     )
     if certain:
         return replace(summary, ending=max(certain, key=_weight))

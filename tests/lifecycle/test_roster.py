@@ -26,6 +26,23 @@ def test_a_quorum_is_all_members_or_most_voters_with_a_member(members, spares, n
     assert new_roster(members, spares).is_quorum(names) is is_quorum
 
 
+@pytest.mark.parametrize(
+    ("spares", "names", "is_quorum", "may_be"),
+    [
+        ("st", "as", True, True),
+        ("st", "bt", False, True),
+        ("st", "a", False, False),
+        ("st", "st", False, False),
+        ("", "a", False, False),
+    ],
+)
+def test_the_tie_breaker_makes_half_a_quorum_if_it_is_enough_for_an_attempt(spares, names, is_quorum, may_be):
+    roster = new_roster("ab", spares)
+    roster.tie_breaker = "a"
+    assert roster.is_quorum(names) is is_quorum
+    assert roster.may_be_quorum(names) is may_be
+
+
 def test_a_spare_without_a_vote_makes_no_quorum():
     assert not new_roster("ab", "st", voters=tuple("abs")).is_quorum("at")
 

@@ -313,6 +313,18 @@ def lose_two_nodes(cluster: Cluster, node: Node, seconds: float) -> None:
     strike(cluster, chance.choice([reboot, cut_one_link, freeze_node]), chance.choice([*cluster.nodes]), 5)
 
 
+def split_in_halves(cluster: Cluster, node: Node, seconds: float) -> None:
+    """Each half has members and spares. The controller reaches one half, and later the other."""
+    names = [*cluster.nodes]
+    first, second = cluster.world.random.sample([names[::2], names[1::2]], k=2)
+    switches_after = cluster.world.random.random() * 30
+    for name in names:
+        cluster.promises.disturb(name, seconds + 60)
+    cluster.meanwhile(_impair, cluster.world.blocked, _both_ways(first, second), seconds + 60)
+    _impair(cluster.world.blocked, _both_ways(first, [*LAPTOPS]), switches_after)
+    _impair(cluster.world.blocked, _both_ways(second, [*LAPTOPS]), seconds + 60 - switches_after)
+
+
 def restart_without_node(cluster: Cluster, node: Node, seconds: float) -> None:
     strike(cluster, cluster.world.random.choice([cut_off, cut_ssh, suspend_node]), node.name, seconds + 30)
     strike(cluster, restart, node.name)
@@ -321,7 +333,7 @@ def restart_without_node(cluster: Cluster, node: Node, seconds: float) -> None:
 FAULTS: dict[Fault, float] = {
     **dict.fromkeys([crash, cut_off], 6),
     **dict.fromkeys([reboot, die, look, lose_coordinator_in_vote], 4),
-    **dict.fromkeys([lose_two_nodes, restart_without_node], 2),
+    **dict.fromkeys([lose_two_nodes, split_in_halves, restart_without_node], 2),
     **dict.fromkeys([cut_fabric, partition, freeze_node, suspend_node, controller_offline, down, restart], 2),
     **dict.fromkeys([crash_everywhere, fail_gpu, stall, cut_ssh, cut_everything, cut_one_way, cut_one_link], 1),
     **dict.fromkeys([lose_packets, delay, delay_then_cut_off, freeze_all_nodes, freeze_supervisor], 1),

@@ -62,6 +62,21 @@ def test_spares_replace_rank_0_and_later_another_node(is_watched):
 
 
 @watched_or_not
+@pytest.mark.parametrize("node", ["node0", "node1"])
+def test_half_of_a_pool_goes_on_only_with_the_controllers_casting_vote(node, is_watched):
+    def script(cluster):
+        in_training((faults.die, "spare0", 0))(cluster)
+        faults.strike(cluster, faults.die, node)
+
+    cluster = played(script, size=2, spares=2, job=quick_job(), length=10, is_watched=is_watched)
+    if is_watched:
+        assert members(cluster) == ["node0 node1", "node0 node1".replace(node, "spare1")]
+        assert last_reading(cluster) == "succeeded"
+    else:
+        assert members(cluster) == ["node0 node1"]
+
+
+@watched_or_not
 def test_a_node_that_causes_the_failure_twice_is_replaced(is_watched):
     script = in_training((faults.crash, "node1", 0), (faults.crash, "node1", 0))
     cluster = played(script, size=2, spares=1, job=quick_job(), length=6, coupling="notices", is_watched=is_watched)

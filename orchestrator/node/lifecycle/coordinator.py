@@ -182,7 +182,7 @@ class Coordinator:
             self._end(Result.UNKNOWN, reason=f"{self.roster.unfinished[0]} is not heard")
         elif self.phase is Phase.FENCING and now >= self._gives_up_at:
             absent = [name for name in self.roster.pool if name not in self._present]
-            result = Result.UNKNOWN if self.roster.is_quorum(absent) else Result.FAILED
+            result = Result.UNKNOWN if self.roster.may_be_quorum(absent) else Result.FAILED
             self._end(result, reason=self._waits_for)
 
     # The phases, in order.

@@ -15,6 +15,7 @@ class Roster:
         self.members = record.members
         self.created = now
         self.finished: set[str] = set()  # members whose command has exited with 0, by their own word or another's
+        self.tie_breaker = ""  # the controller names at most one for an attempt
         self._voters = record.voters
         self._silent_after = timings.silent_after
         self._statuses: dict[str, Status] = {}
@@ -84,10 +85,23 @@ class Roster:
     def is_quorum(self, names: Collection[str]) -> bool:
         """True if these nodes may decide on the next attempt: all members, or most voters with a member among them.
 
+        Half of the voters will do if they are enough for an attempt, and the tie-breaker is among them.
         Any two such sets overlap. Spares alone are never one, so members that hear each other need no spare's word.
         """
+        return self._is_quorum_with(self.tie_breaker, names)
+
+    def may_be_quorum(self, names: Collection[str]) -> bool:
+        """True if these nodes are a quorum, or would be one if the controller had named one of them the tie-breaker."""
+        tie_breaker = next((name for name in self.members if name in names), "")
+        return self._is_quorum_with(tie_breaker, names)
+
+    def _is_quorum_with(self, tie_breaker: str, names: Collection[str]) -> bool:
         members = [name for name in self.members if name in names]
         if len(members) == len(self.members):
             return True
         voters = [name for name in self._voters if name in names]
-        return bool(members) and 2 * len(voters) > len(self._voters)
+        if not members:
+            return False
+        if 2 * len(voters) == len(self._voters):
+            return tie_breaker in members and len(voters) >= len(self.members)
+        return 2 * len(voters) > len(self._voters)

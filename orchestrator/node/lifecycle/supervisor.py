@@ -57,6 +57,14 @@ class StopAttempt:
 
 
 @dataclass(frozen=True)
+class BreakTie:
+    """The controller gives a node the casting vote on what follows this attempt."""
+
+    attempt: int
+    node: str
+
+
+@dataclass(frozen=True)
 class CallOff:
     """The user has typed `down` or `restart`, or Ctrl-C."""
 
@@ -92,7 +100,8 @@ class Claims(Enum):
     LEAVE = auto()  # release all, and end the process
 
 
-Event = Union[Signal, Heard, Stored, StopAttempt, CallOff, Ending, Fitness, JobEvent]  # an Ending is from a controller
+# An Ending is from a controller.
+Event = Union[Signal, Heard, Stored, StopAttempt, BreakTie, CallOff, Ending, Fitness, JobEvent]
 Action = Union[Send, Notify, Store, Arm, Check, Claims, Do]
 
 
@@ -102,6 +111,8 @@ def event_for(order: Order) -> Event | None:
         return Signal.INTRODUCED
     if order.verb is Verb.STOP_ATTEMPT and order.cause:
         return StopAttempt(order.attempt, order.cause)
+    if order.verb is Verb.BREAK_TIE:
+        return BreakTie(order.attempt, order.node)
     if order.verb is Verb.CALL_OFF and order.cause:
         return CallOff(order.cause, order.force)
     return order.ending
@@ -235,6 +246,9 @@ class Supervisor:
         elif isinstance(event, StopAttempt):
             if event.attempt == self._record.attempt:
                 self._stop(event.cause, now)
+        elif isinstance(event, BreakTie):
+            if event.attempt == self._record.attempt:
+                self._coordinator.roster.tie_breaker = event.node
         elif isinstance(event, CallOff):
             self._call_off(event, now)
         elif isinstance(event, Ending):

@@ -30,6 +30,7 @@ class Verb(str, Enum):
     ASK = "ask"  # send the standing now, and at every change
     INTRODUCE = "introduce"  # with `directory`
     STOP_ATTEMPT = "stop-attempt"  # with `attempt` and `cause`; another attempt may follow
+    BREAK_TIE = "break-tie"  # with `attempt` and `node`, which gets the casting vote on the attempt after it
     END = "end"  # with `ending`, which another node has told of
     CALL_OFF = "call-off"  # with `cause` and `force`; the user ends the run
     RELAY = "relay"  # with `line`, a message of another supervisor; without, this controller offers to pass them on
@@ -40,6 +41,7 @@ class Order:
     verb: Verb
     generation: Optional[int] = None  # a supervisor of any other generation ignores the order
     attempt: int = 0
+    node: str = ""
     cause: Optional[Cause] = None
     force: bool = False
     ending: Optional[Ending] = None
@@ -56,6 +58,7 @@ class Standing:
     restarts_left: int = 0
     replacements: Tuple[Replacement, ...] = ()  # those made for that attempt
     ending: Optional[Ending] = None
+    tie_breaker: str = ""  # only in the controller's: the node to which it has given that attempt's casting vote
     # Where a supervisor lives:
     is_live: bool = False
     is_frozen: bool = False  # it does not answer, so the other fields are from its disk
