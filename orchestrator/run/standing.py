@@ -78,6 +78,11 @@ def leads_on_from(standing: Standing, attempt: int) -> bool:
     return standing.is_live and standing.attempt == attempt and standing.restarts_left > 0
 
 
+def may_have_gone_on_unheard(standing: Standing, attempt: int) -> bool:
+    """True if a later attempt than this one was agreed, and the nodes within reach have lost touch with it."""
+    return standing.attempt > attempt and standing.ending is not None and standing.ending.result is Result.UNKNOWN
+
+
 def was_stopped_between_attempts(standing: Standing) -> bool:
     ending = standing.ending
     return ending is not None and ending.cause in (DOWN, RESTART) and standing.restarts_left > 0

@@ -110,6 +110,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
         state = RunState.STOPPED
     elif state not in LIVE and told.is_live and told.attempt > attempt.number and not ended_attempt:
         state = RunState.RESTARTING
+    elif state is RunState.FAILED and standing.may_have_gone_on_unheard(told, attempt.number):
+        state = RunState.UNKNOWN
     elif state is RunState.FAILED and not (ended_attempt or down) and _will_restart(told, controller, attempt):
         state = RunState.RESTARTING
     elif state in (RunState.FAILED, RunState.STOPPED) and (verdict := standing.verdict(told, attempt.number)):

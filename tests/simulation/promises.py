@@ -288,10 +288,12 @@ class Promises:
             return
         if result.state == "succeeded" and not any(attempt.has_succeeded for attempt in self.attempts):
             raise Broken("P8", f"{command} tells of a success that was none")
+        if command.verb == "down" and any(node.state == "unknown" for node in result.nodes):
+            return  # it exits with 1, and names the nodes that may go on
         is_all_within_reach = not self.losses and not self.disturbances and not self.faults & _HIDE_NODES
         if result.state in _FINAL_STATES or (result.state == "unknown" and is_all_within_reach):
             self.final_readings.append((command, result))
-        if command.verb == "down" and all(node.state != "unknown" for node in result.nodes):
+        if command.verb == "down":
             self._on_down(command)
 
     def _on_refusal(self, launch: Launch) -> None:
