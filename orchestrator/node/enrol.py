@@ -70,7 +70,8 @@ def _clear(files: RunFiles, request: Enrol) -> None:
 
 def _beginning(files: RunFiles, request: Enrol) -> Beginning:
     """Return the state to start from: a new one, or the one that an earlier supervisor of this launch has stored."""
-    pool, first = ranges.unpack(request.pool), request.manifest.attempt
+    pool = ranges.unpack(request.pool)
+    first = request.manifest.attempt
     record = Record(
         attempt=first,
         members=pool[: request.size],
@@ -111,7 +112,8 @@ def start_supervisor(files: RunFiles, request: Enrol, beginning: Beginning, list
         return
     try:
         os.setsid()
-        pool, recipe = ranges.unpack(request.pool), request.recipe
+        pool = ranges.unpack(request.pool)
+        recipe = request.recipe
         sockets.allow_descriptors(2 * len(pool) + 256)  # a coordinator has a link to every node
         _let_go_of_session({listener.fileno(), *(claim.fileno() for claim in claims.held.values())})
         # These two come before the supervisor's own fork: a child of its own would count as one of the job's.

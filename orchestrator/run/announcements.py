@@ -11,7 +11,8 @@ from orchestrator.text import count
 
 
 def of_start(attempt: Attempt) -> str:
-    run, plan = attempt.run, attempt.plan() or Plan(())
+    run = attempt.run
+    plan = attempt.plan() or Plan(())
     parts = [fold(attempt.names)]
     if len(plan.nodes) == len(attempt.names):
         parts = [f"{count(plan.world_size, 'rank')} on {fold(attempt.names)}"]

@@ -87,7 +87,8 @@ class Pool:
 
     def _call_off(self, fleet: Fleet) -> None:
         order = Order(Verb.CALL_OFF, self.generation, cause=RESTART, force=True)  # this cause is not notified
-        run, timings = self._first.manifest.run, self._first.recipe.rules.timings
+        run = self._first.manifest.run
+        timings = self._first.recipe.rules.timings
 
         def call_off(session: Session) -> None:
             where = Where(run, session.name, self.first_attempt)

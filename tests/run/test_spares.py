@@ -91,6 +91,17 @@ def test_with_no_controller_a_spare_takes_rank_0s_place_and_claims_its_gpus_only
     assert node_states(cluster, run) == ("running", {"gpu03": "running", "gpu02": "running"})
 
 
+def test_the_controller_breaks_the_tie_when_a_member_and_a_spare_are_lost_at_once(make_cluster):
+    cluster = make_cluster(4)
+    cluster.orch("up", "-d", with_spares(cluster, 2, command=PLACE, restarts=1)).expect()
+    wait_for(lambda: status(cluster)["spares"] == ["gpu03", "gpu04"])
+    power_off(cluster, "gpu01")
+    power_off(cluster, "gpu03")
+
+    assert place(cluster["gpu04"], 2)[0] == "0/2"
+    assert place(cluster["gpu02"], 2)[0] == "1/2"
+
+
 @pytest.mark.timeout(600)
 def test_ddp_loses_rank_0s_node_and_later_another_with_no_controller_and_ends_with_the_same_weights(make_cluster):
     cluster = make_cluster(5)
