@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.node.lifecycle.coordinator import Agreed, Coordinator, Send, is_binding
+from orchestrator.node.lifecycle.coordinator import Coordinator, Send, is_binding
 from orchestrator.node.lifecycle.notifications import Notify
 from orchestrator.node.protocol.pool import Ballot, Ending, Failure, Fitness, Outcome, Phase, Proposal, Result, Vote
 from orchestrator.node.protocol.rules import Rules
@@ -23,7 +23,7 @@ ENDED = status(state=NodeState.STOPPED, quiet_for=0.0, outcome=STOPPED)
 CRASHED = status(state=NodeState.FAILED, quiet_for=0.0, cause=B_FAILED, outcome=failed())
 WITHDRAWN = replace(ENDED, has_withdrawn=True)
 REFUSED = status(state=NodeState.FAILED, cause=B_FAILED, outcome=Outcome(NodeState.FAILED))
-OURS = Ballot(1, "a")
+OURS = Ballot(1, "a", 1101.0)
 
 
 class Pool:
@@ -55,10 +55,9 @@ class Pool:
         for action in self.coordinator.review(self.now, wall_time=1000 + self.now):
             if isinstance(action, Send) and action.message.attempt > self.attempt:
                 self.told_of_next.append(action.node)
+                self.agreed = action.message.record
             elif isinstance(action, Send):
                 self.beats[action.node] = action.message
-            elif isinstance(action, Agreed):
-                self.agreed = action.record
             else:
                 self.posts.append(action)
         return self.coordinator.phase
@@ -179,6 +178,30 @@ def test_with_no_lease_a_silent_member_is_given_up_once_the_others_are_quiet_too
     assert pool.tell(a=replace(RUNNING, quiet_for=301.5)) is Phase.STOPPING
 
 
+def test_with_the_probe_a_member_is_given_up_though_this_coordinator_has_never_heard_it():
+    pool = Pool(rules=replace(RULES, peer_timeout=6), linked="a")
+    pool.tell(a=RUNNING, s=SPARE)
+    assert pool.seconds_in_phase() == 6
+
+
+def test_with_peer_timeout_off_no_running_member_is_given_up():
+    pool = running(rules=replace(RULES, peer_timeout=None))
+    pool.tell(b=None)
+    assert pool.seconds_in_phase() is None
+
+
+def test_a_coordinator_that_leads_again_or_thaws_listens_before_it_judges():
+    for interruption in ("lead", "thaw"):
+        pool = running(rules=replace(RULES, peer_timeout=6), spares="")
+        pool.tell(b=None)
+        pool.wait(5)
+        if interruption == "lead":
+            pool.coordinator.lead(pool.now, silent_since={"b": 0.0})
+        else:
+            pool.coordinator.forgive(0.0, pool.now)
+        assert pool.seconds_in_phase() == 2
+
+
 @pytest.mark.parametrize(("linked", "seconds"), [("ab", 6), ("a", None), ("", None)])
 def test_without_the_probe_a_member_that_was_never_heard_directly_may_be_behind_a_firewall(linked, seconds):
     pool = Pool(rules=Rules(peer_timeout=6, is_network_proved=False), spares="", linked=linked)
@@ -279,6 +302,7 @@ def test_a_beat_renews_each_lease_from_the_moment_at_which_all_had_vouched():
 def test_a_review_is_due_with_the_next_beat_or_at_once_for_news():
     pool = running()
     pool.coordinator.hear("b", RUNNING, 100.5)
+    assert pool.coordinator.due == 101.5
     assert pool.coordinator.review(100.5, 0.0) == []
     assert pool.coordinator.due == 101.5
     assert len(pool.coordinator.review(101.5, 0.0)) == 3
@@ -392,6 +416,10 @@ def test_a_node_that_does_not_finish_its_check_is_replaced():
     assert pool.beat.proposal.record.replacements[0].reason == "does not finish its check"
 
 
+def test_it_does_not_give_up_in_the_middle_of_a_check():
+    assert checking(rules=replace(RULES, peer_timeout=15), restarts_left=1).wait(60) is Phase.CHECKING
+
+
 def test_with_too_few_fit_nodes_it_checks_again_until_it_gives_up():
     pool = checking(rules=replace(RULES, peer_timeout=20), restarts_left=1)
     pool.tell(s=status(is_leaving=True))
@@ -418,14 +446,13 @@ def test_the_policy_may_give_up_only_once_it_knows_that_no_spare_is_fit():
 def test_the_next_record_is_agreed_once_a_quorum_has_promised_and_then_stored_it():
     pool = canvassing()
     assert (pool.beat.ballot, pool.beat.proposal, pool.beat.checked_nodes) == (OURS, None, ())
-    assert pool.tell(b=voting(CRASHED, OURS), s=voting(SPARE, OURS)) is Phase.CANVASSING  # it lacks its own
-    assert pool.tell(a=voting(ENDED, OURS), b=CRASHED, s=SPARE) is Phase.CANVASSING
+    assert pool.tell(a=voting(ENDED, OURS)) is Phase.CANVASSING
     assert pool.tell(s=voting(SPARE, OURS)) is Phase.PROPOSING
     proposal = pool.beat.proposal
     pool.tell(a=voting(ENDED, OURS, proposal))
     assert pool.agreed is None
     pool.tell(s=voting(SPARE, OURS, proposal))
-    assert (pool.agreed, pool.told_of_next) == (proposal.record, ["b", "s"])
+    assert (pool.agreed, pool.told_of_next) == (proposal.record, ["a", "b", "s"])
 
 
 def test_a_record_that_may_have_been_agreed_is_proposed_again():
@@ -443,7 +470,7 @@ def test_a_coordinator_that_is_outranked_tries_again_with_a_higher_ballot(has_pr
     assert pool.tell(b=voting(CRASHED, Ballot(4, "b"))) is Phase.FENCING
     assert (pool.beat.proposal, pool.seconds_in_phase()) == (None, 2)
     pool.tell_all(fitness=Fitness(check=pool.beat.check))
-    assert pool.beat.ballot == Ballot(5, "a")
+    assert (pool.beat.ballot.number, pool.beat.waits_for) == (5, "")
 
 
 def test_nodes_that_cannot_store_their_vote_are_named():

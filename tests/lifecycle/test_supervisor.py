@@ -127,7 +127,7 @@ def test_a_member_arms_only_once_the_record_is_on_its_disk():
     assert (node.done, node.status.state) == ([], NodeState.ARMING)
     assert node.supervisor.standing() == Standing(7, 1, 3, is_live=True, is_busy=True, first_to_arm=1)
     assert node.feed(Stored(node.supervisor.state)) == [Arm(record())]
-    assert node.supervisor.standing().first_to_arm == 2
+    assert (node.supervisor.standing().first_to_arm, node.supervisor.standing().is_busy) == (2, True)
 
 
 def test_a_spare_only_stands_by():
@@ -250,6 +250,14 @@ def test_it_reports_whom_the_coordinator_misses_and_that_it_misses_the_coordinat
     assert node.report.silent == ("b", "a")
 
 
+def test_a_stop_records_a_coordinator_only_if_that_is_late():
+    for seconds, silences in ((3, {}), (4, {"a": 4.0})):
+        node = running()
+        node.wait(seconds)
+        node.feed(Signal.TIME, CallOff(DOWN))
+        assert node.report.heard_at_stop == silences
+
+
 def test_it_leads_while_no_coordinator_from_ahead_hears_it():
     node = running()
     node.wait(5.9)
@@ -268,10 +276,35 @@ def test_it_leads_while_no_coordinator_from_ahead_hears_it():
 def test_a_node_that_thaws_pauses_its_job_and_blames_nobody():
     node = running()
     node.now += 200
-    assert node.feed(Signal.TIME) == [Do.PAUSE]
+    assert node.feed(Signal.TIME, Signal.TIME) == [Do.PAUSE]
     assert "s" not in node.sent
     node.feed(StopAttempt(1, B_LOST))
     assert node.report.stood_still == 198.5
+
+
+def test_a_spare_can_thaw_and_pass_over_what_no_job_of_its_own_has_sent():
+    node = Node("s")
+    node.now += 200
+    assert node.feed(Signal.OUTPUT, Happened.ARMED) == []
+
+
+def test_a_stop_records_the_silences_of_the_beat_that_brings_it():
+    node = running()
+    node.hear(cause=Cause(Reason.LOST, "a"), silent={"a": 60.0})
+    assert node.report.silent_at_stop == ("a",)
+
+
+def test_only_the_first_cause_counts():
+    node = Node("s")
+    node.hear(cause=B_LOST)
+    node.hear(cause=A_FAILED)
+    assert node.status.cause == B_LOST
+
+
+def test_down_stops_a_job_whatever_ending_its_node_knows():
+    node = running()
+    assert node.feed(Ending(Result.SUCCEEDED, 1)) == []
+    assert node.feed(CallOff(DOWN)) == [Do.TERM]
 
 
 def test_orders_and_beats_of_an_earlier_attempt_stop_nothing():
@@ -285,6 +318,13 @@ def test_without_the_probe_only_a_member_that_was_heard_directly_can_be_lost(is_
     node = Node("a", rules=replace(RULES, peer_timeout=6, is_network_proved=False))
     node.feed(Happened.ARMED, Heard("b", status(state=NodeState.ARMED), is_relayed))
     assert (Do.TERM in node.wait(20)) is is_stopped
+
+
+def test_go_names_a_wall_time():
+    node = Node("a")
+    node.feed(Happened.ARMED, Heard("b", status(state=NodeState.ARMED)))
+    node.wait(0)
+    assert node.sent["b"].start_at == pytest.approx(1100.008)
 
 
 def test_a_coordinator_that_thaws_gives_the_others_time_to_answer():
@@ -345,6 +385,13 @@ def test_it_makes_each_check_once():
     assert node.hear(Phase.CHECKING, check=5.0, checked_nodes=("a", "b")) == [Check(5.0, ("a", "b"))]
     assert node.hear(Phase.CHECKING, check=5.0) + node.feed(Fitness(check=5.0)) == []
     assert node.status.fitness == Fitness(check=5.0)
+
+
+def test_the_answer_to_an_earlier_check_is_dropped():
+    node = between_attempts()
+    node.hear(Phase.CHECKING, check=6.0)
+    node.feed(Fitness(check=6.0), Fitness(check=5.0))
+    assert node.status.fitness == Fitness(check=6.0)
 
 
 def test_the_check_waits_for_the_disk_and_fails_with_it():

@@ -22,9 +22,8 @@ def test_a_proposal_is_accepted_unless_a_higher_ballot_was_promised():
 
 
 def test_a_new_ballot_outranks_all_that_are_known():
-    assert voting.new_ballot("a", [Vote()], last=None) == Ballot(1, "a")
-    assert voting.new_ballot("a", [Vote(LOW), Vote(HIGH)], last=LOW) == Ballot(3, "a")
-    assert voting.new_ballot("a", [Vote(LOW)], last=MIDDLE) == Ballot(3, "a")
+    assert voting.new_ballot("a", [Vote()], wall_time=9.0) == Ballot(1, "a", 9.0)
+    assert voting.new_ballot("a", [Vote(LOW), Vote(HIGH)], wall_time=9.0) == Ballot(3, "a", 9.0)
 
 
 def test_only_a_higher_promise_outranks_a_ballot():

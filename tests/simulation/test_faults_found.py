@@ -61,10 +61,11 @@ def test_a_spare_that_gets_rank_0_coordinates_at_once(seed):
 
 
 @pytest.mark.parametrize("fault", [faults.fill_disk, faults.stall_disk])
-def test_a_node_whose_disk_takes_nothing_is_replaced_before_it_costs_a_restart(fault):
-    script = in_training((fault, "node1", 200), (faults.crash, "node1", 0))
+@pytest.mark.parametrize("node", ["node0", "node1"], ids=["the coordinator", "another"])
+def test_a_node_whose_disk_takes_nothing_is_replaced_before_it_costs_a_restart(fault, node):
+    script = in_training((fault, node, 200), (faults.crash, node, 0))
     cluster = played(script, size=2, spares=1, job=quick_job(restarts=1), length=12)
-    assert members(cluster) == ["node0 node1", "node0 spare0"]
+    assert members(cluster) == ["node0 node1", "node0 node1".replace(node, "spare0")]
 
 
 def test_a_launch_that_a_full_disk_refuses_is_not_taken_back():

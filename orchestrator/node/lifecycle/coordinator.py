@@ -47,14 +47,7 @@ class Send:
     message: Beat | Status
 
 
-@dataclass(frozen=True)
-class Agreed:
-    """A quorum has stored this record, so its attempt may be armed."""
-
-    record: Record
-
-
-CoordinatorAction = Union[Send, Notify, Agreed]
+CoordinatorAction = Union[Send, Notify]
 
 
 class Coordinator:
@@ -149,7 +142,7 @@ class Coordinator:
         if self.phase is Phase.FENCING:
             self._fence(now)
         if self.phase is Phase.CHECKING:
-            self._choose_members(now)
+            self._choose_members(now, wall_time)
         if self.phase is Phase.CANVASSING:
             self._canvass(now)
         if self.phase is Phase.PROPOSING:
@@ -259,7 +252,7 @@ class Coordinator:
             self._check = now
             self._checked_nodes = tuple(self._available())
 
-    def _choose_members(self, now: float) -> None:
+    def _choose_members(self, now: float, wall_time: float) -> None:
         pool = {}
         for name in self._available():
             fitness = self._present[name].fitness
@@ -280,14 +273,13 @@ class Coordinator:
             self._waits_for = ""
             self._next_record = decision.record
             self._vote_ends_at = now + self._timings.vote_limit
-            self._ballot = voting.new_ballot(self._name, self._votes().values(), last=self._ballot)
+            self._ballot = voting.new_ballot(self._name, self._votes().values(), wall_time)
 
     def _canvass(self, now: float) -> None:
         assert self._ballot and self._next_record
         votes = self._votes()
         promisers = voting.promisers(self._ballot, votes)
-        # This node's own promise is on its disk, so it will not use this ballot for another record after a reboot.
-        if self.roster.is_quorum(promisers) and self._name in promisers:
+        if self.roster.is_quorum(promisers):
             earlier = voting.earlier_record(votes[name] for name in promisers)
             self._proposal = Proposal(ballot=self._ballot, record=earlier or self._next_record)
             self.phase = Phase.PROPOSING
@@ -401,10 +393,9 @@ class Coordinator:
         self.phase = Phase.ENDED
 
     def _hand_over(self, record: Record, now: float) -> None:
-        """Tell every node of the next attempt. The first in that attempt's line then coordinates it."""
-        self._actions.append(Agreed(record))
+        """Tell every node of the record that a quorum has stored. The first in the new line takes it from there."""
         news = Beat(attempt=record.attempt, phase=Phase.ARMING, clock=now, record=record)
-        self._actions += [Send(name, news) for name in self.roster.pool if name != self._name]
+        self._actions += [Send(name, news) for name in self.roster.pool]
 
     def _try_again(self, obstacle: str, when: float) -> None:
         self.phase = Phase.FENCING

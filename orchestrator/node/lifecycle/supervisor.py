@@ -21,7 +21,7 @@ from ..protocol.rules import Rules
 from ..protocol.runs import Cause, NodeState, Problem, Reason
 from . import lease, voting
 from .attempt import Attempt, Do, Examined, Exited, Happened, JobEvent, Reviewed
-from .coordinator import BETWEEN_ATTEMPTS, Agreed, Coordinator, Send, is_binding, news_in
+from .coordinator import BETWEEN_ATTEMPTS, Coordinator, Send, is_binding, news_in
 from .notifications import Notify
 from .succession import Succession
 
@@ -366,9 +366,7 @@ class Supervisor:
     def _coordinate(self, now: float) -> None:
         actions = self._coordinator.review(now, wall_time=self._epoch + now)
         for action in actions:
-            if isinstance(action, Agreed):
-                self._adopt(action.record, now)
-            elif isinstance(action, Send):
+            if isinstance(action, Send):
                 self._send(action.node, action.message)
             else:
                 self._actions.append(action)

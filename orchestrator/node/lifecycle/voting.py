@@ -26,11 +26,10 @@ def accept(vote: Vote, proposal: Proposal) -> Vote:
     return Vote(promised=proposal.ballot, accepted=proposal)
 
 
-def new_ballot(node: str, votes: Iterable[Vote], last: Ballot | None) -> Ballot:
-    """Return a ballot above all that these votes show, and above the last one that this node has used."""
-    ballots = [last, *(vote.promised for vote in votes)]
-    highest = max((ballot.number for ballot in ballots if ballot), default=0)
-    return Ballot(number=highest + 1, node=node)
+def new_ballot(node: str, votes: Iterable[Vote], wall_time: float) -> Ballot:
+    """Return a ballot above all that these votes show."""
+    highest = max((vote.promised.number for vote in votes if vote.promised), default=0)
+    return Ballot(number=highest + 1, node=node, made_at=wall_time)
 
 
 def is_outranked(ballot: Ballot, votes: Iterable[Vote]) -> bool:

@@ -51,6 +51,7 @@ class Ballot(NamedTuple):
 
     number: int
     node: str
+    made_at: float = 0.0  # the wall time, so that a node need not store its ballots to use none of them twice
 
 
 @dataclass(frozen=True)
