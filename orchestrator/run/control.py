@@ -2,7 +2,7 @@
 
 The nodes make every attempt by themselves, so a controller decides none. It mirrors, explains, and passes on what one
 node knows and another cannot hear. The controller that launched the run, its **owner**, also introduces the supervisors
-to each other, clears up after one that has died, and takes its node back into the pool.
+to each other, clears up after one that has died, takes its node back into the pool, and breaks a tie in their vote.
 
     Phase     It goes on when                                    To
     --------  -------------------------------------------------  --------
@@ -19,7 +19,7 @@ It speaks in rounds, each of which tells every node all that it should know, so 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import inf
 
@@ -119,6 +119,7 @@ class Ownership:
     """What only the controller that launched a run knows."""
 
     generation: int
+    first_attempt: int
     addresses: Mapping[str, str]  # of the pool, in its order
 
 
@@ -128,7 +129,7 @@ ControlAction = Tell | SweepNode | Rejoin | Say | Announce
 
 class Control:
     def __init__(self, rules: Rules, known: Standing, ownership: Ownership | None) -> None:
-        """Without `ownership` it only looks on, and gives no order."""
+        """Start from the `known` standing. Without `ownership` it only looks on, and gives no order."""
         self.phase = Phase.NEXT
         self.due = inf
         self.number = 0
@@ -203,7 +204,8 @@ class Control:
             case Rejoined():
                 self._on_rejoined(event, now)
         self.due = now if is_urgent else max(self.due, now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     @property
@@ -234,7 +236,7 @@ class Control:
             self._rejoin_failures[event.node] = self._rejoin_failures.get(event.node, 0) + 1
 
     def _review(self, now: float) -> None:
-        """One phase may lead straight to the next."""
+        """Go through as many phases as the reports allow, and then start a round if one is due."""
         self.due = inf
         may_go_on_unheard = len(self._nodes) - len(self._answers()) >= len(self.view.reports)
         self.standing = standing.merged(self.standing, self._answers().values(), may_go_on_unheard)
@@ -245,6 +247,7 @@ class Control:
         if self.phase is Phase.SWEEPING and not self._sweeping:
             self._conclude(now)
         self._take_nodes_back(now)
+        self._break_tie(now)
         if self.phase is Phase.BETWEEN:
             self._between_attempts(now)
         if self.phase not in (Phase.DONE, Phase.LEFT):
@@ -288,7 +291,8 @@ class Control:
         """Give up a launch whose supervisors could not all be told of each other; they would only wait."""
         if not self._ownership or self.standing.generation > self._ownership.generation:
             return
-        timings, digest = self._rules.timings, self._directory().digest
+        timings = self._rules.timings
+        digest = self._directory().digest
         limit = timings.least_patience + timings.introduction_a_node * len(self._nodes)
         for name, absence in self.view.absent.items():
             known = self.standings.get(name, Standing())
@@ -342,9 +346,16 @@ class Control:
 
     def _may_restart(self) -> bool:
         """True unless it is known that no attempt follows this one."""
-        if self._stops or self.unintroduced or self.is_superseded or self.standing.ending:
+        if self._stops or self.is_superseded or self.standing.ending or self._is_launch_refused():
             return False
         return self.standing.restarts_left > 0 and states.run_state(self.view.reports) is not RunState.SUCCEEDED
+
+    def _is_launch_refused(self) -> bool:
+        """True if the owner tells its user that nothing was started. A node with a full disk may store no ending."""
+        reports = self.view.reports.values()
+        is_own_first = self._ownership is not None and self.number == self._ownership.first_attempt
+        has_refused = any(report.problem for report in reports) and not any(report.started for report in reports)
+        return bool(self.unintroduced) or (is_own_first and has_refused)
 
     # The owner's duties.
 
@@ -353,6 +364,17 @@ class Control:
             if now >= self._rejoin_at.get(name, -inf):
                 self._rejoin_at[name] = inf
                 self._actions.append(Rejoin(name, missed_attempt=max(self.number, self.standing.attempt)))
+
+    def _break_tie(self, now: float) -> None:
+        """Give a member the casting vote if half of the pool is gone. It is given only once for an attempt."""
+        if not self._ownership or self.standing.tie_breaker or self.standing.attempt != self.number:
+            return
+        gone = [name for name, since in self._missed.items() if now - since >= self._rules.timings.silent_after]
+        answers = self._answers()
+        members_left = [name for name in self.view.reports if name in answers and answers[name].is_live]
+        is_member_gone = any(name in self.view.reports for name in gone)
+        if is_member_gone and members_left and 2 * len(gone) >= len(self._nodes):
+            self.standing = replace(self.standing, tie_breaker=members_left[0])
 
     def _is_taking_nodes_back(self) -> bool:
         return inf in self._rejoin_at.values() or any(
@@ -413,7 +435,8 @@ class Control:
     def _orders(self, now: float) -> list[Order]:
         """Return what every supervisor should know, in case the network between them is broken."""
         assert self._ownership
-        generation, reports = self._ownership.generation, self.view.reports
+        generation = self._ownership.generation
+        reports = self.view.reports
         if self._stops or self.unintroduced:
             return [Order(Verb.CALL_OFF, generation, cause=DOWN, force=self._stops > 1)]
         if standing.is_final(self.standing):
@@ -422,11 +445,15 @@ class Control:
             # No coordinator has heard every node finish. The nodes that this cannot reach will give up in their time.
             ending = Ending(Result.SUCCEEDED, self.number)
             return [Order(Verb.END, generation, ending=ending)]
+        orders = []
+        if self.standing.tie_breaker:
+            node = self.standing.tie_breaker
+            orders.append(Order(Verb.BREAK_TIE, generation, attempt=self.standing.attempt, node=node))
         # While it is armed, the coordinator waits a moment for other nodes' problems, so that all are named.
         is_arming = not any(report.started for report in reports.values())
         if self._cause and not (is_arming and self._cause.kind is Reason.FAILED):
-            return [Order(Verb.STOP_ATTEMPT, generation, attempt=self.number, cause=self._cause)]
-        return []
+            orders.append(Order(Verb.STOP_ATTEMPT, generation, attempt=self.number, cause=self._cause))
+        return orders
 
     def _answers(self) -> dict[str, Standing]:
         return {name: told for name, told in self.standings.items() if name not in self._missed}

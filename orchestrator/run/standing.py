@@ -30,9 +30,10 @@ def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool
         attempt=latest.attempt,
         restarts_left=latest.restarts_left,
         replacements=latest.replacements,
+        tie_breaker=known.tie_breaker if (known.generation, known.attempt) == (generation, latest.attempt) else "",
     )
     if certain:
-        return replace(summary, ending=max(certain, key=lambda ending: ending.is_announced))
+        return replace(summary, ending=max(certain, key=_weight))
     if going_on:
         best = max(going_on, key=lambda each: (each.attempt, len(each.spares)))  # one that is cut off hears no spare
         return replace(summary, is_live=True, spares=best.spares, waits_for=best.waits_for)
@@ -41,6 +42,11 @@ def merged(known: Standing, answers: Iterable[Standing], may_go_on_unheard: bool
     if may_go_on_unheard and known.is_live and known.generation == generation:
         return replace(summary, is_live=True, spares=known.spares, waits_for=known.waits_for)
     return summary
+
+
+def _weight(ending: Ending) -> tuple[bool, bool, bool]:
+    """Order the endings of a pool that was split. One side may have given up on nodes that had finished or stopped."""
+    return ending.result is Result.SUCCEEDED, ending.result is Result.STOPPED, ending.is_announced
 
 
 def _holds_for(ending: Ending, attempt: int) -> bool:
@@ -70,6 +76,11 @@ def leads_on_from(standing: Standing, attempt: int) -> bool:
     if standing.attempt > attempt:
         return standing.is_live
     return standing.is_live and standing.attempt == attempt and standing.restarts_left > 0
+
+
+def may_have_gone_on_unheard(standing: Standing, attempt: int) -> bool:
+    """True if a later attempt than this one was agreed, and the nodes within reach have lost touch with it."""
+    return standing.attempt > attempt and standing.ending is not None and standing.ending.result is Result.UNKNOWN
 
 
 def was_stopped_between_attempts(standing: Standing) -> bool:

@@ -17,10 +17,27 @@ _RESTARTS = {"restart", "two_restarts", "down_after_restart"}
 
 def check_endings(cluster: Any, readers: list[Any]) -> None:
     """`readers` are the `status` commands that were typed last, on the owner's laptop and on another."""
+    _check_commands_start_the_run(cluster)
     if _check_all_has_ended(cluster):
         _check_readers_agree(cluster, readers)
         _check_notifications(cluster)
     _check_no_end_was_told_early(cluster)
+
+
+def _check_commands_start_the_run(cluster: Any) -> None:
+    """Check that on a sound cluster `up` starts the job, and so does a `restart` of a run that has not succeeded."""
+    promises = cluster.promises
+    if cluster.scenario.unready:
+        return
+    started = [attempt.launch.command for attempt in promises.attempts if attempt.started_at < inf]
+    up = cluster.commands[0]
+    if up not in started and (up.ended < promises.first_fault_at or promises.faults <= _JOB_FAULTS):
+        raise Broken("progress", f"{up} starts nothing: {up.result}")
+    restarts = [command for command in cluster.commands if command.verb == "restart"]
+    is_undisturbed = len(restarts) == 1 and promises.faults <= _JOB_FAULTS | {"restart", "look", "detach"}
+    if is_undisturbed and up in started and promises.first_fault_at > promises.attempts[0].started_at:
+        if restarts[0] not in started and "has succeeded" not in str(restarts[0].result):
+            raise Broken("progress", f"{restarts[0]} starts nothing: {restarts[0].result}")
 
 
 def _check_all_has_ended(cluster: Any) -> bool:
@@ -38,7 +55,8 @@ def _check_all_has_ended(cluster: Any) -> bool:
 
 def _may_wait_for_ever(cluster: Any) -> bool:
     promises = cluster.promises
-    if cluster.scenario.job.peer_timeout is None and promises.losses:
+    was_down_missed = promises.has_user_stepped_in and promises.disturbances
+    if cluster.scenario.job.peer_timeout is None and (promises.losses or was_down_missed):
         return True  # that is what `peer_timeout: off` asks for
     if not promises.attempts:
         return False
@@ -63,7 +81,8 @@ def _check_readers_agree(cluster: Any, readers: list[Any]) -> None:
     if (owners.state, owners.attempt) != (others.state, others.attempt) and len(promises.launches) == 1:
         raise Broken("status", f"the owner reads {owners}, and another {others}")
     is_undisturbed = not promises.losses and not promises.has_user_stepped_in
-    if is_undisturbed and started[-1].has_succeeded and owners.state != "succeeded":
+    was_end_noticed_late = "freeze_supervisor" in promises.faults  # a time limit or a stop may have come first
+    if is_undisturbed and not was_end_noticed_late and started[-1].has_succeeded and owners.state != "succeeded":
         raise Broken("status", f"{started[-1]} has succeeded, and the owner reads {owners.state}")
 
 

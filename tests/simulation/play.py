@@ -18,7 +18,7 @@ from tests.simulation.world import Broken, sleep
 
 _SHARE_WITH_DEFAULTS = 0.03  # minutes of beats are slow to play
 _SHARE_PLAYED_TWICE = 0.08
-_SECONDS = [0.5, 2, 5, 8, 14, 24, 40, 70]
+_SECONDS = [0.5, 2, 5, 8, 14, 24, 40, 70, 150]
 _SECONDS_WITH_DEFAULTS = [2, 14, 45, 100, 200, 400]
 _SHORT_PHASES = [Phase.ARMING, Phase.STOPPING, Phase.FENCING, Phase.CHECKING, Phase.CANVASSING, Phase.PROPOSING]
 _NEED_NO_CONTROLLER = [faults.crash, faults.crash, faults.crash_everywhere, faults.fail_gpu, faults.die, faults.die]
@@ -45,12 +45,17 @@ def draw_scenario(chance: random.Random) -> Scenario:
         collective_timeout=pick([None, 5]),
     )
     length = pick([3, 10, 16, 16, 30])
+    spares = pick([0, 0, 1, 2])
+    if pick([False, True]):  # a long job that can be restarted: most of the rules are about those
+        job = replace(job, restarts=pick([1, 2, 3]))
+        length = pick([16, 30, 45])
+        spares = pick([1, 1, 2])
     if chance.random() < _SHARE_WITH_DEFAULTS:
         job = Job(command="train", restarts=job.restarts)
         length = pick([30, 100])
     return Scenario(
         size=pick([1, 2, 2, 2, 3, 3, 3, 4]),
-        spares=pick([0, 1, 1, 2]),
+        spares=spares,
         job=job,
         is_watched=pick([False, True]),
         is_probed=chance.random() > 0.05,

@@ -19,6 +19,7 @@ from tests.simulation.job import Job, TrueAttempt
 from tests.simulation.world import AN_INSTANT, CLOCK_DRIFT, Broken
 
 _NEWS_TAKES = 4.0  # from one node to all others, with the network whole
+_HIDE_NODES = {"cut_ssh", "controller_offline", "stall_disk", "fill_disk"}
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 
 
@@ -49,6 +50,7 @@ class Promises:
         self.launches: dict[int, Launch] = {}  # by generation
         self.attempts: list[TrueAttempt] = []
         self.faults: set[str] = set()  # the names of those that have struck
+        self.first_fault_at = inf
         self.disturbances: list[Disturbance] = []
         self.losses: list[tuple[str, float]] = []  # when a node's supervisor was killed, or told to end
         self.disturbed_until = -inf
@@ -80,6 +82,7 @@ class Promises:
         if not attempt:
             attempt = TrueAttempt(launch, record, self._world.now)
             self._check_may_follow(attempt)
+            self._check_fence(attempt, driver)
             launch.attempts.append(attempt)
             self.attempts.append(attempt)
         if attempt.record != record and not self.were_files_deleted:
@@ -90,7 +93,8 @@ class Promises:
         return attempt
 
     def _check_may_follow(self, attempt: TrueAttempt) -> None:
-        launch, scenario = attempt.launch, self._cluster.scenario
+        launch = attempt.launch
+        scenario = self._cluster.scenario
         restarts = attempt.number - launch.command.pool.first_attempt
         if restarts > scenario.job.restarts or attempt.record.restarts_left != scenario.job.restarts - restarts:
             raise Broken("restarts", f"{attempt} has {attempt.record.restarts_left} left")
@@ -101,6 +105,17 @@ class Promises:
             raise Broken("P8", f"{attempt} follows a success")
         if last and last.cause and last.cause.on_purpose and not self._time_unheard(last):
             raise Broken("restarts", f"{attempt} follows a stop that was wanted")
+
+    def _check_fence(self, attempt: TrueAttempt, driver: Any) -> None:
+        """An attempt is armed only where each earlier job is known to have ended, or has no lease any more.
+
+        A job that has stopped by itself, but could tell nobody, might as well have run on.
+        """
+        for earlier in [] if self.were_files_deleted else attempt.launch.attempts:
+            for name, job in earlier.jobs.items():
+                heard_at = self._world.now if name == driver.name else driver.machine.news.get(name, -inf)
+                if heard_at < job.ended_at and self._world.now < job.leased_until and not job.has_finished:
+                    raise Broken("fence", f"{attempt} is armed while {earlier} might run on {name}")
 
     def on_start(self, job: Job) -> None:
         attempt = job.attempt
@@ -113,6 +128,10 @@ class Promises:
         if self._world.now > self._lease_end(job):
             raise Broken("lease", f"{job.name} starts {attempt} without one")
         self._check_one_writer()
+        for earlier in [] if self.were_files_deleted else self.attempts[: self.attempts.index(attempt)]:
+            for old in earlier.jobs.values():
+                if old.is_alive and old.started_at < inf and self._world.now < old.leased_until:
+                    raise Broken("fence", f"{attempt} starts while {earlier} has a lease on {old.name}")
 
     # While jobs run.
 
@@ -120,7 +139,7 @@ class Promises:
         self._world.after(2 * AN_INSTANT, self._check_one_writer)
 
     def _check_one_writer(self) -> None:
-        """Only a start or a thaw makes a job write, so this holds at every step if it holds after each of those."""
+        """Check that one attempt writes. Only a start or a thaw makes a job write, so it is called after those."""
         now = self._world.now
         jobs = [job for node in self._cluster.nodes.values() for job in node.jobs]
         writers = [job for job in jobs if job.writes and now > job.thawed_at + AN_INSTANT]
@@ -137,9 +156,13 @@ class Promises:
     def on_step(self, driver: Any) -> None:
         """Check what a supervisor that is awake owes its job."""
         job = driver.attempt.job if driver.attempt else None
+        if job and job.is_alive:
+            lease_left = driver.supervisor.attempt.lease_end - driver.machine.clock()
+            job.leased_until = self._world.now + lease_left / driver.machine.rate
         if not job or not job.writes or self._world.now < driver.thawed_at + AN_INSTANT:
             return
-        now, rules = self._world.now, driver.rules
+        now = self._world.now
+        rules = driver.rules
         if now > self._lease_end(job) + AN_INSTANT:
             raise Broken("lease", f"{job.attempt} runs on {job.name} after its lease has ended")
         if now - job.termed_at > rules.grace * CLOCK_DRIFT + AN_INSTANT:
@@ -150,7 +173,8 @@ class Promises:
 
     def _lease_end(self, job: Job) -> float:
         """Return the latest moment to which a lease can honestly run, by the node's oldest news of a peer."""
-        attempt, rules = job.attempt, job.supervisor.rules
+        attempt = job.attempt
+        rules = job.supervisor.rules
         if attempt.record.restarts_left == 0 or not rules.is_network_proved:
             return inf
         oldest = inf
@@ -195,7 +219,9 @@ class Promises:
             raise Broken("P2", f"{driver.name} says that {attempt} has ended, and it lives")
 
     def _is_just(self, attempt: TrueAttempt, cause: Cause) -> bool:
-        jobs, now, rules = attempt.jobs.values(), self._world.now, attempt.launch.rules
+        jobs = attempt.jobs.values()
+        now = self._world.now
+        rules = attempt.launch.rules
         if attempt.started_at == inf and (self.faults or self._cluster.scenario.unready):
             return True  # nothing has trained yet; `progress` judges whether that was right
         if cause.kind is Reason.TIME_LIMIT:
@@ -220,7 +246,8 @@ class Promises:
         """Return for how long its members have been disturbed, in sum."""
         if self._was_any_lost(attempt):
             return inf
-        now, since = self._world.now, attempt.created - _NEWS_TAKES
+        now = self._world.now
+        since = attempt.created - _NEWS_TAKES
         spans = [each for each in self.disturbances if each.node in attempt.members and each.end > since]
         return sum(min(now, each.end) - each.start + AN_INSTANT for each in spans)
 
@@ -246,6 +273,7 @@ class Promises:
         view = control.view
         has_judged = before in (Phase.WATCHING, Phase.SWEEPING) and control.phase in (Phase.BETWEEN, Phase.DONE)
         unheard = [name for name in view.absent if view.reports[name].state not in FINAL]
+        unheard = [name for name in unheard if self._cluster.nodes[name].is_on]
         causes = [report.cause for report in view.reports.values() if report.cause]
         has_failed = bool(causes) and not any(cause.on_purpose for cause in causes)
         was_just_away = self._world.now - command.back_at < 10
@@ -260,9 +288,12 @@ class Promises:
             return
         if result.state == "succeeded" and not any(attempt.has_succeeded for attempt in self.attempts):
             raise Broken("P8", f"{command} tells of a success that was none")
-        if result.state in _FINAL_STATES:
+        if command.verb == "down" and any(node.state == "unknown" for node in result.nodes):
+            return  # it exits with 1, and names the nodes that may go on
+        is_all_within_reach = not self.losses and not self.disturbances and not self.faults & _HIDE_NODES
+        if result.state in _FINAL_STATES or (result.state == "unknown" and is_all_within_reach):
             self.final_readings.append((command, result))
-        if command.verb == "down" and all(node.state != "unknown" for node in result.nodes):
+        if command.verb == "down":
             self._on_down(command)
 
     def _on_refusal(self, launch: Launch) -> None:

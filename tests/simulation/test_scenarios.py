@@ -5,7 +5,9 @@ from math import inf
 import pytest
 
 from tests.simulation import faults
+from tests.simulation.laptop import RUN_ID
 from tests.simulation.scripts import in_training, job, last_reading, members, played, posts, quick_job
+from tests.simulation.world import sleep
 
 watched_or_not = pytest.mark.parametrize("is_watched", [False, True], ids=["unwatched", "watched"])
 
@@ -57,6 +59,21 @@ def test_spares_replace_rank_0_and_later_another_node(is_watched):
         "succeeded",
     ]
     assert last_reading(cluster) == "succeeded"
+
+
+@watched_or_not
+@pytest.mark.parametrize("node", ["node0", "node1"])
+def test_half_of_a_pool_goes_on_only_with_the_controllers_casting_vote(node, is_watched):
+    def script(cluster):
+        in_training((faults.die, "spare0", 0))(cluster)
+        faults.strike(cluster, faults.die, node)
+
+    cluster = played(script, size=2, spares=2, job=quick_job(), length=10, is_watched=is_watched)
+    if is_watched:
+        assert members(cluster) == ["node0 node1", "node0 node1".replace(node, "spare1")]
+        assert last_reading(cluster) == "succeeded"
+    else:
+        assert members(cluster) == ["node0 node1"]
 
 
 @watched_or_not
@@ -119,3 +136,21 @@ def test_a_controller_passes_on_what_a_firewall_blocks():
     cluster = played(script, size=2, job=quick_job(), is_probed=False, length=10)
     assert cluster.promises.attempts[1].has_succeeded
     assert cluster.promises.attempts[1].all_started_at < 20
+
+
+def test_a_stop_mark_outlasts_a_loss_of_power():
+    def script(cluster):
+        in_training((faults.down, "node0", 0))(cluster)
+        sleep(5)
+        faults.strike(cluster, faults.reboot_all, "node0", 1)
+
+    folder = played(script, size=2, job=quick_job()).nodes["node0"].disk.find(f"/state/runs/{RUN_ID}/node0")
+    assert [name for name in folder.entries if name.startswith("stop-")]
+
+
+def test_a_large_pool_that_loses_rank_0_has_one_successor():
+    script = in_training((faults.die, "node0", 0))
+    cluster = played(script, size=16, spares=2, job=quick_job(peer_timeout=14), length=5, is_watched=False)
+    leaders = {line.split()[1] for line in cluster.world.trace if " coordinates " in line}
+    assert leaders == {"node0", "node1", "spare0"}
+    assert len(posts(cluster)) == 3

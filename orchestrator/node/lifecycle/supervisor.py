@@ -21,7 +21,7 @@ from ..protocol.rules import Rules
 from ..protocol.runs import Cause, NodeState, Problem, Reason
 from . import lease, voting
 from .attempt import Attempt, Do, Examined, Exited, Happened, JobEvent, Reviewed
-from .coordinator import BETWEEN_ATTEMPTS, Agreed, Coordinator, Send, is_binding, news_in
+from .coordinator import BETWEEN_ATTEMPTS, Coordinator, Send, is_binding, news_in
 from .notifications import Notify
 from .succession import Succession
 
@@ -54,6 +54,14 @@ class StopAttempt:
 
     attempt: int
     cause: Cause
+
+
+@dataclass(frozen=True)
+class BreakTie:
+    """The controller gives a node the casting vote on what follows this attempt."""
+
+    attempt: int
+    node: str
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,8 @@ class Claims(Enum):
     LEAVE = auto()  # release all, and end the process
 
 
-Event = Union[Signal, Heard, Stored, StopAttempt, CallOff, Ending, Fitness, JobEvent]  # an Ending is from a controller
+# An Ending is from a controller.
+Event = Union[Signal, Heard, Stored, StopAttempt, BreakTie, CallOff, Ending, Fitness, JobEvent]
 Action = Union[Send, Notify, Store, Arm, Check, Claims, Do]
 
 
@@ -102,6 +111,8 @@ def event_for(order: Order) -> Event | None:
         return Signal.INTRODUCED
     if order.verb is Verb.STOP_ATTEMPT and order.cause:
         return StopAttempt(order.attempt, order.cause)
+    if order.verb is Verb.BREAK_TIE:
+        return BreakTie(order.attempt, order.node)
     if order.verb is Verb.CALL_OFF and order.cause:
         return CallOff(order.cause, order.force)
     return order.ending
@@ -151,7 +162,7 @@ class Supervisor:
         self._stored: Stored | None = None
         self._last_to_store: StoredState | None = None
         self._linked = {name}
-        self._is_leading = False
+        self._is_introduced = False
         self._is_terminated = False
         self._holds_gpus = name in state.record.members
         self._expires_at = now + rules.timings.introduction + rules.timings.introduction_a_node * len(pool)
@@ -163,9 +174,13 @@ class Supervisor:
 
     def _enter(self, record: Record, now: float) -> None:
         """Set up all that holds for one attempt only."""
-        self._coordinator = Coordinator(self._name, self._pool, self._rules, record, self._linked, now)
+        self._coordinator = Coordinator(
+            name=self._name, pool=self._pool, rules=self._rules, record=record, linked=self._linked, now=now
+        )
         self._succession = Succession(self._name, self._pool, record, self._timings, now)
         self._is_member = self._name in record.members
+        self._is_leading = False
+        self._is_failure_announced = False
         self._cause: Cause | None = None
         self._last_beat: Beat | None = None
         self._last_news: object = None
@@ -177,8 +192,6 @@ class Supervisor:
         if self._is_member and record.attempt <= self._missed_attempt:
             self._missed_outcome = Outcome(state=NodeState.UNKNOWN)
             self._vouched[""] = now  # to whomever, before the reboot
-        if self._is_leading:
-            self._coordinator.lead(now, silent_since={})
 
     def step(self, event: Event, now: float) -> list[Action]:
         if now - self.due > self._timings.stood_still:
@@ -193,7 +206,8 @@ class Supervisor:
         if self._may_leave():
             self._actions.append(Claims.LEAVE)
         self.due = self._next_due(now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def standing(self) -> Standing:
@@ -227,10 +241,14 @@ class Supervisor:
         elif isinstance(event, Stored):
             self._stored = event
         elif isinstance(event, Fitness):
-            self._fitness = event
+            if event.check == self._check:  # an earlier check may have ended later
+                self._fitness = event
         elif isinstance(event, StopAttempt):
             if event.attempt == self._record.attempt:
                 self._stop(event.cause, now)
+        elif isinstance(event, BreakTie):
+            if event.attempt == self._record.attempt:
+                self._coordinator.roster.tie_breaker = event.node
         elif isinstance(event, CallOff):
             self._call_off(event, now)
         elif isinstance(event, Ending):
@@ -248,10 +266,11 @@ class Supervisor:
     def _be_introduced(self, now: float) -> None:
         if self._expires_at < inf:
             self._expires_at = inf
+            self._is_introduced = True
             self._succession.led_until = now
 
     def _call_off(self, order: CallOff, now: float) -> None:
-        if not self.state.ending or self.state.ending.result is Result.UNKNOWN:
+        if not self.state.ending:
             is_silent = order.cause.kind is Reason.RESTART  # the run goes on, under new supervisors
             self._end(Ending(Result.STOPPED, self._record.attempt, order.cause, is_announced=is_silent), now)
         if self.attempt:
@@ -260,8 +279,9 @@ class Supervisor:
                 self.attempt.kill(now)
 
     def _hear(self, heard: Heard, now: float) -> None:
-        node, message = heard.node, heard.message
-        if self._expires_at < inf:
+        node = heard.node
+        message = heard.message
+        if not self._is_introduced:
             return  # it does not know yet where the others are, which an attempt may need
         if not heard.is_relayed:
             self._linked.add(node)
@@ -282,6 +302,8 @@ class Supervisor:
 
         # These are facts, whichever coordinator tells of them.
         self._coordinator.roster.finished.update(beat.finished)
+        if beat.is_failure_announced:
+            self._is_failure_announced = True
         attempt = self._current_attempt
         if attempt:
             attempt.renew_lease(lease.start_of(beat))
@@ -291,7 +313,7 @@ class Supervisor:
             self._last_beat = beat
             self._spares = beat.spares
             self._waits_for = beat.waits_for
-            self._note_silences(now)
+            self._note_silences(now)  # before the stop, which records them
         if beat.cause:
             self._stop(beat.cause, now)
         if beat.ending and (is_binding(beat.ending, self._record) or not (is_taken or self.is_job_alive)):
@@ -309,6 +331,8 @@ class Supervisor:
         if beat.phase is Phase.CHECKING and beat.check != self._check:
             self._check = beat.check
             self._actions.append(Check(check=beat.check, nodes=beat.checked_nodes))
+            self._stored = None  # the disk is checked too, by storing the state again
+            self._last_to_store = None
         elif beat.phase is Phase.CANVASSING and beat.ballot:
             self._change(vote=voting.promise(self.state.vote, beat.ballot))
         elif beat.phase is Phase.PROPOSING and beat.proposal:
@@ -342,9 +366,7 @@ class Supervisor:
     def _coordinate(self, now: float) -> None:
         actions = self._coordinator.review(now, wall_time=self._epoch + now)
         for action in actions:
-            if isinstance(action, Agreed):
-                self._adopt(action.record, now)
-            elif isinstance(action, Send):
+            if isinstance(action, Send):
                 self._send(action.node, action.message)
             else:
                 self._actions.append(action)
@@ -352,11 +374,9 @@ class Supervisor:
     def _settle(self, now: float) -> None:
         if now >= self._expires_at:
             self._expires_at = inf
-            self._succession.led_until = now
             cause = Cause(Reason.EXPIRED, self._name)
-            self._stop(cause, now)
             self._end(Ending(Result.UNKNOWN, self._record.attempt, cause, is_announced=True), now)
-        if not self._is_leading and self._expires_at == inf and now >= self._succession.takes_over_at:
+        if not self._is_leading and self._is_introduced and now >= self._succession.takes_over_at:
             self._is_leading = True
             self._coordinator.lead(now, self._succession.missed())
         if self.state != self._last_to_store:
@@ -370,7 +390,8 @@ class Supervisor:
         self._tell_of_changes(now)
 
     def _arm_if_due(self, now: float) -> None:
-        record, stored = self._record, self._stored
+        record = self._record
+        stored = self._stored
         if (
             not self._is_about_to_arm
             or self.is_job_alive
@@ -399,7 +420,7 @@ class Supervisor:
             silences = dict(self._last_beat.silent) if self._last_beat else {}
             for node, since in self._succession.missed().items():
                 is_late = now - since > self._timings.late_after
-                if is_late and not self._is_leading and self._expires_at == inf and node in self._record.members:
+                if is_late and not self._is_leading and self._is_introduced and node in self._record.members:
                     silences[node] = now - since
             attempt.note_silences(silences)
 
@@ -426,7 +447,7 @@ class Supervisor:
         deadlines = [self._expires_at, now + self._rules.beat_interval]
         if self._is_leading:
             deadlines.append(self._coordinator.due)
-        elif self._expires_at == inf:
+        elif self._is_introduced:
             deadlines.append(self._succession.takes_over_at)
         if self.attempt and not self.attempt.outcome:
             deadlines.append(self.attempt.due)
@@ -457,8 +478,13 @@ class Supervisor:
         self._send(node, status)
 
     def _status(self, now: float, echo: float) -> Status:
-        attempt, outcome, stored = self._current_attempt, self._outcome, self._stored
-        state, cause, quiet_for, stall = None, self._cause, None, ""
+        attempt = self._current_attempt
+        outcome = self._outcome
+        stored = self._stored
+        state = None
+        cause = self._cause
+        quiet_for = None
+        stall = ""
         if attempt:
             state = attempt.report.state
             cause = attempt.report.cause or cause
@@ -485,13 +511,22 @@ class Supervisor:
             cause=cause,
             outcome=outcome,
             ending=self.state.ending,
+            is_failure_announced=self._is_failure_announced,
             is_leaving=self._is_leaving,
             quiet_for=quiet_for,
             stall=stall,
             has_withdrawn=self._has_withdrawn,
-            fitness=self._fitness,
+            fitness=self._fitness_with_disk(),
             vote=vote,
         )
+
+    def _fitness_with_disk(self) -> Fitness | None:
+        """Return what the last check has found, once the disk has answered too."""
+        if not self._fitness or not self._stored:
+            return None
+        if self._stored.error:
+            return replace(self._fitness, problem=f"cannot write to its state_dir ({self._stored.error})")
+        return self._fitness
 
     def _send(self, node: str, message: Beat | Status) -> None:
         if node == self._name:
