@@ -67,7 +67,10 @@ def test_ddp_loses_rank_0s_node_and_disk_and_ends_on_a_spare_with_the_same_weigh
     (weights,) = set(re.findall(r"weights .*", undisturbed.stdout))
     assert re.findall(r"weights .*", disturbed.stdout) == [weights] * 2
     wait_until_clean(cluster)
-    assert not [path for host in cluster[1:] for path in host.home.glob("*/.orch-sync-copies/*/[0-9]*")]
+    [last, *_] = cluster.orch("checkpoints", "--json").expect().json()["checkpoints"]
+    assert last == {"name": "checkpoint-20", "step": 20, "attempt": 2, "kept": "copied", "nodes": ["gpu02", "gpu03"]}
+    cluster.orch("clean", "--all", "--force").expect()
+    assert not [path for host in cluster[1:] for path in host.home.glob("out/.orch-sync-copies/*/[0-9]*")]
 
 
 @pytest.mark.namespaces
@@ -100,10 +103,11 @@ def test_a_full_disk_on_the_other_node_costs_a_warning(make_cluster):
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
-        ("checkpoints=out/last", "must have a * in the last part"),
-        ("checkpoints=runs/*/step-*", "must have a * in the last part"),
+        ("checkpoints=out/last", "must have a single * for the step"),
+        ("checkpoints=runs/*/../step-*", "hidden or empty name"),
+        ("checkpoints.keep=0", "keep"),
         ("checkpoints.done=done", "checkpoints has no path"),
-        ("checkpoints.done=../x", "one file inside a checkpoint"),
+        ("checkpoints.done=../../x", "one file inside a checkpoint"),
     ],
 )
 def test_a_wrong_pattern_is_refused(local, setting, said):

@@ -75,7 +75,8 @@ def test_rank_0s_checkpoint_is_copied_to_the_node_that_lacks_it(disks):
     disks.write(1, "out/checkpoint-2", {**RANK_1, "optimizer.pt": ""})
     seen = disks.prepare(job(), 2)
     assert seen[1]["--resume_from_checkpoint"] == f"{disks.folders[1]}/out/checkpoint-2"
-    assert {path.name: path.read_text() for path in disks.folders[1].glob("out/check*/*")} == {**WHOLE, **RANK_1}
+    arrived = {path.name: path.read_text() for path in disks.folders[1].glob("out/check*/*")}
+    assert arrived == {**WHOLE, **RANK_1, "rng_state_0.pth": "rank 0"}
     assert disks.heard.notes[0].startswith("Copying checkpoint-2 from n1 to n2")
     disks.prepare(job(), 3)
     assert len([note for note in disks.heard.notes if "Copying" in note]) == 1
@@ -126,10 +127,15 @@ def test_a_finished_model_is_not_trained_over(shared):
         shared.prepare(job())
 
 
-def test_a_restart_goes_on_when_the_very_first_save_was_cut(shared):
+def test_half_a_checkpoint_that_no_run_is_known_to_have_written_is_not_trained_over(shared):
     shared.write(0, "out/checkpoint-2", {"adapter_model.safetensors": "half"})
-    with pytest.raises(NotReady, match="no whole checkpoint"):
+    with pytest.raises(NotReady, match="no complete checkpoint"):
         shared.prepare(job())
+
+
+def test_a_restart_goes_on_when_the_very_first_save_was_cut(shared):
+    shared.prepare(job())
+    shared.write(0, "out/checkpoint-2", {"adapter_model.safetensors": "half"})
     assert "--resume_from_checkpoint" not in shared.prepare(job(), 2)[0]
     assert list(shared.folders[0].glob("out/earlier-*/checkpoint-2/adapter_model.safetensors"))
 
