@@ -81,11 +81,12 @@ def restart(
 
     notes = passed_in_words(plan)
     if plan.name:
+        fetches = to_fetch(plan, {node: rank for rank, node in enumerate(owners) if owners[node] == node})
+        if holders := sorted({file.holder for files in fetches.values() for file in files}):
+            notes.append(f"Copying {plan.name} from {_some(holders)} to {_some(list(fetches))}")
         notes.append(f"Resuming from {series.seen_as}/{plan.name}")
     else:
-        notes.append(
-            f"There is no checkpoint in {series.seen_as}/{series.pattern} yet, so the job starts as it did first"
-        )
+        notes.append(f"There is no checkpoint in {series.seen_as}/{series.pattern} yet, so the job starts over")
     resumptions[members[0]] = replace(resumptions[members[0]], notes=(*notes, *aside_in_words(plan)))
     return resumptions
 
