@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Node
-from orchestrator.node.protocol.orders import ListRuns
+from orchestrator.node.protocol.orders import Holdings, ListRuns
 from orchestrator.node.protocol.runs import News, NodeState, Peek, Report, Watch
 from orchestrator.remote.access import Access
 from orchestrator.remote.connector import Connector
@@ -76,7 +76,8 @@ class Contact:
         def visit(session: Session | NodeError) -> T:
             if isinstance(session, NodeError):
                 raise session
-            return task(session)
+            answer = task(session)
+            return cast(T, _with_clock_offset(answer, session)) if isinstance(answer, Holdings) else answer
 
         return in_parallel({name: partial(visit, way) for name, way in self.reach(nodes).items()}, self.reporter)
 
@@ -150,6 +151,13 @@ class Contact:
 
 def _way_to(node: Node) -> tuple[Any, ...]:
     return node.name, node.host, node.user, node.port, node.connection, node.jump, node.state_dir
+
+
+def _with_clock_offset(held: Holdings, session: Session) -> Holdings:
+    """Put the node's reports on this machine's clock. Which cause came first decides how a run has ended."""
+    offset = clock_offset(session, measured=True)
+    attempts = [replace(known, report=replace(known.report, offset=offset)) for known in held.attempts]
+    return replace(held, attempts=attempts)
 
 
 def _peek(attempt: Attempt, session: Session) -> News:

@@ -486,6 +486,34 @@ def test_term_ends_its_part_and_not_the_run():
     assert Claims.LEAVE in node.end_job()
 
 
+def test_a_coordinator_leaves_only_after_the_others():
+    node = Node("a")
+    node.feed(Heard("b", status(state=NodeState.ARMING)), CallOff(DOWN))
+    node.end_job()
+    assert Claims.LEAVE not in node.wait(5)
+    assert Claims.LEAVE in node.wait(3)
+
+
+def test_it_wakes_for_each_deadline_of_its_job_and_for_its_turn_to_lead():
+    node = running()
+    node.wait(5)
+    node.feed(Signal.TIME)
+    assert node.supervisor.due == 106.0
+    node.hear(cause=A_FAILED)
+    assert node.supervisor.due == 105.3
+
+
+def test_a_member_that_has_yet_to_arm_keeps_its_gpus():
+    assert Node(of_record=record(restarts_left=0), disk_error=None).done == []
+
+
+def test_a_node_that_was_replaced_leaves_only_once_its_job_is_gone():
+    node = running()
+    node.hear(attempt=2, record=record("as", "b", attempt=2))
+    assert node.feed(CallOff(DOWN)) == []
+    assert Claims.LEAVE in node.end_job()
+
+
 def test_a_coordinator_that_gets_term_does_not_wait_for_the_others():
     node = Node("a")
     assert Claims.LEAVE in node.feed(Signal.TERMINATED) + node.end_job()

@@ -73,3 +73,13 @@ def test_a_launch_that_a_full_disk_refuses_is_not_taken_back():
     cluster = played(script, size=1, spares=1, job=quick_job())
     assert "nothing was started" in str(cluster.commands[1].result)
     assert len(members(cluster)) == 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_readers_put_the_causes_in_the_same_order_though_the_clocks_disagree(seed):
+    def script(cluster):
+        in_training((faults.cut_off, "node0", 30))(cluster)
+        faults.strike(cluster, faults.down, "node1")
+
+    cluster = played(script, seed, job=quick_job(restarts=0, peer_timeout=14), chatty=0, fails_fast=True)
+    assert last_reading(cluster) == "stopped"
