@@ -48,6 +48,16 @@ def harms(game):
     return [*fatal, *([] if tolerable else silences), *struck(game, *ASKED)]
 
 
+def went_unnoticed(game):
+    """True if, with no controller, a supervisor died so late that the others finished before they could miss it."""
+    harmful = harms(game)
+    if game.schedule.is_watched or {strike.kind for strike in harmful} != {"kill_supervisor"}:
+        return False
+    missed_at = harmful[0].start + game.schedule.peer_timeout + INSTANT
+    others = [worker for worker in attempt(game, 1) if worker.node not in {strike.node for strike in harmful}]
+    return all(worker.finished and worker.writes[-1] < missed_at for worker in others)
+
+
 def healthy(game):
     return all_began(game) and not harms(game)
 
@@ -111,7 +121,7 @@ def missing_restarts(game):
         return
     others_struck = [strike for strike in struck(game, *SILENCES, *LOSSES, *CRASHES) if strike is not harmful[0]]
     needs_a_spare = harmful[0].kind not in CRASHES
-    if others_struck or (needs_a_spare and not schedule.spares):
+    if others_struck or (needs_a_spare and not schedule.spares) or went_unnoticed(game):
         return
     if not any(finished(game, number) for number in range(1, schedule.restarts + 2)):
         yield f"no attempt finished after {harmful[0].kind} on {harmful[0].node}"
@@ -190,7 +200,7 @@ def wrong_culprits(game):
         named = {strike.node for strike in game.strikes if strike.start < game.up.end}
         if not struck(game, "partition") and not any(node in game.up.result.stderr for node in named):
             yield f"the launch was refused without naming {' or '.join(sorted(named))}"
-    if not all_began(game) or finished(game, 1) or not harms(game) or struck(game, *ASKED):
+    if not all_began(game) or finished(game, 1) or not harms(game) or struck(game, *ASKED) or went_unnoticed(game):
         return
     suspects = {strike.node for strike in harms(game)}
     cut_apart = game.schedule.size == 2 and struck(game, "partition", "cut_off_node")

@@ -121,7 +121,7 @@ def test_it_says_go_once_every_member_is_armed_and_follows_it():
     ("of_b", "events"), [(ARMED, ["restart"]), (RUNNING, []), (replace(ARMED, has_finished=True), [])]
 )
 def test_a_restart_is_posted_by_the_coordinator_that_says_go_first(of_b, events):
-    pool = Pool(restarts_made=1)
+    pool = Pool(attempt=2)
     assert pool.tell(a=ARMED, b=of_b) is Phase.RUNNING
     assert [each.event for each in pool.posts] == events
 

@@ -103,6 +103,10 @@ def test_a_replacement_is_recorded_and_gives_the_master_its_port():
             GiveUp("three attempts in a row have failed without saving a new checkpoint"),
         ),
         ({"pool": "a"}, Wait("b was lost, and no spare is fit to take its place")),
+        (
+            {"unfit": {"b": SICK, "s": SICK}},
+            Wait("b has lost a GPU, and no spare is fit to take its place: s has lost a GPU"),
+        ),
         ({"unfit": {"a": SICK, "b": SICK}}, Wait("b has lost a GPU, and no spare is fit to take its place")),
         (
             {"unfit": {"b": BAD_RAIL}, "pool": "ab", "rules": replace(RULES, rails=1)},

@@ -125,7 +125,7 @@ def test_down_between_attempts_starts_nothing():
 def test_restart_replaces_every_supervisor_and_posts_no_end():
     cluster = played(in_training((faults.restart, "node0", 0)), size=2, spares=1, job=quick_job(), length=6)
     assert [attempt.number for attempt in cluster.promises.attempts] == [1, 2]
-    assert posts(cluster) == ["succeeded"]
+    assert posts(cluster) == ["has started attempt 2", "succeeded"]
 
 
 def test_a_controller_passes_on_what_a_firewall_blocks():

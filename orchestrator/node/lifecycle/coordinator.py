@@ -192,7 +192,7 @@ class Coordinator:
         elif all(state is NodeState.ARMED for state in states) and not self._absent_members():
             self.phase = Phase.RUNNING
             self._start_at = wall_time + self._timings.start_lead_a_node * len(states)
-            if self._record.restarts_made > 0:
+            if self._record.attempt > 1:
                 self._actions.append(notifications.of_restart(self._record))
         elif lost := self._lost_member(now, is_running=False):
             self._set_cause(Cause(Reason.LOST, lost), now)

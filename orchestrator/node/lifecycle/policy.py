@@ -59,7 +59,7 @@ def decide(
     stand_ins = {each.node: each.spare for each in replacements}
     for name, reason in unfit.items():
         if name not in stand_ins:
-            return Wait(f"{name} {reason}, and no spare is fit to take its place")
+            return Wait(f"{name} {reason}, and no spare is fit to take its place{_unfit_spares(record, pool)}")
 
     if not replacements and (reason := _why_hopeless(failures)):
         return GiveUp(reason)
@@ -224,6 +224,14 @@ def _replacements(
     if len(spares) < len(first):  # a spare with a broken rail is better than no node
         spares = [*spares, *(name for name in idle if name not in sound)][: len(first)]
     return tuple(Replacement(node=node, spare=spare, reason=reasons[node]) for node, spare in zip(nodes, spares))
+
+
+def _unfit_spares(record: Record, pool: Mapping[str, Fitness]) -> str:
+    """Return what keeps the first few spares from stepping in, to follow a sentence."""
+    problems = [f"{name} {each.problem}" for name, each in pool.items() if each.problem and name not in record.members]
+    if not problems:
+        return ""
+    return ": " + "; ".join(problems[:3])
 
 
 def _voters(record: Record, members: tuple[str, ...], pool: Mapping[str, Fitness]) -> tuple[str, ...]:
