@@ -103,7 +103,7 @@ def main() -> int:
     parser.add_argument("package", type=Path, help="the folder or file to mutate")
     parser.add_argument("tests", nargs="+")
     parser.add_argument("--survivors", action="store_true", help="try only those of the last run")
-    parser.add_argument("--seconds", type=float, default=30.0, help="of CPU time for each mutant, at most")
+    parser.add_argument("--seconds", type=float, default=5.0, help="of CPU time for each mutant, at most")
     options = parser.parse_args()
 
     every = list(mutants.of_package(options.package))

@@ -152,6 +152,8 @@ class Promises:
             raise Broken("P6", f"{job.attempt} runs on {job.name} with no claim on its GPUs")
         if self._world.now > max(self._lease_end(job) + 2.0, job.thawed_at + AN_INSTANT) and job.termed_at == inf:
             raise Broken("lease", f"{job.attempt} runs on {job.name}, and its guard lets it")
+        if job.supervisor.is_alive and not job.supervisor.freezes:
+            self.on_step(job.supervisor)  # it may have slept through a deadline
 
     def on_step(self, driver: Any) -> None:
         """Check what a supervisor that is awake owes its job."""
