@@ -11,7 +11,7 @@ OLDEST_TESTS := tests/cli tests/inventory/test_native.py tests/playbook/test_com
 	tests/remote/test_login.py tests/remote/test_known_hosts.py tests/report/test_report.py tests/report/test_top.py \
 	tests/templates/test_limits.py tests/transfer/test_sync.py
 
-.PHONY: demo can-run-demo lock test test-oldest simulate mutate chaos test-frameworks test-rdma lint bench tools
+.PHONY: demo can-run-demo lock test test-oldest simulate histories mutate chaos test-frameworks test-rdma lint bench tools
 
 # Two local nodes train a small model.
 demo: can-run-demo .venv/.demo-installed
@@ -37,6 +37,10 @@ test-frameworks: .venv/.dev-installed tools
 # ARGS: --seeds N, --first N, --replay SEED
 simulate: .venv/.dev-installed
 	"$(BIN)/python" -m tests.simulation $(ARGS)
+
+# ARGS: --histories N, --first SEED, --workers N
+histories: .venv/.dev-installed
+	"$(BIN)/python" -m tests.checkpoints $(ARGS)
 
 # PACKAGE is mutated, and TESTS must notice. ARGS: --survivors, --seconds N
 PACKAGE ?= orchestrator/node/lifecycle

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from orchestrator import files
 from orchestrator.errors import InputError, NodeError, NotReady, OrchError
 from orchestrator.inventory.model import Node
 from orchestrator.node.checkpoints import names, stamps
 from orchestrator.node.checkpoints.choice import belongs_to
 from orchestrator.node.checkpoints.pool import NEWEST, take_survey
 from orchestrator.node.checkpoints.review import Review
-from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.checkpoints import Release, Series
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
@@ -24,13 +22,6 @@ from orchestrator.run.status import CheckpointStatus, Status
 from orchestrator.templates import prepare
 from orchestrator.transfer import checkpoints
 from orchestrator.transfer.checkpoints import FleetPool
-
-
-@frozen
-class _Places:
-    """Stored with the run, so that no container has to be started to find them again."""
-
-    series: dict[str, Series]
 
 
 @dataclass(frozen=True)
@@ -44,22 +35,10 @@ class Listed:
     saved: float
 
 
-def remember(run: Run, series: Mapping[str, Series]) -> None:
-    if series:
-        run.store.write(run.path / "checkpoints.json", _Places({**_remembered(run), **series}))
-
-
-def _remembered(run: Run) -> dict[str, Series]:
-    with suppress(files.Damaged):
-        places = run.store.read(run.path / "checkpoints.json", _Places)
-        return places.series if places else {}
-    return {}
-
-
 def nodes_of(run: Run) -> list[Node]:
     """Return the nodes that may hold the run's checkpoints."""
-    used = {*_remembered(run), *(name for attempt in run.attempts() for name in attempt.names)}
-    return [node for node in run.cluster.nodes if node.name in used or (node.spare and not _remembered(run))]
+    used = {*run.checkpoint_places(), *(name for attempt in run.attempts() for name in attempt.names)}
+    return [node for node in run.cluster.nodes if node.name in used or (node.spare and not run.checkpoint_places())]
 
 
 def pool_of(run: Run, sessions: Mapping[str, Session]) -> FleetPool:
@@ -69,7 +48,7 @@ def pool_of(run: Run, sessions: Mapping[str, Session]) -> FleetPool:
         raise InputError(
             f"run {run.id} has no checkpoints: its job does not say where they are", "Set `job.checkpoints`."
         )
-    series = {node: each for node, each in _remembered(run).items() if node in sessions}
+    series = {node: each for node, each in run.checkpoint_places().items() if node in sessions}
     if not series and sessions:  # it was started on another machine, or by an earlier release
         series = _locate(run, fleet)
     if not series:
@@ -129,15 +108,16 @@ def listing(run: Run, contact: Contact, newest: int = 0) -> tuple[list[Listed], 
 def with_checkpoint_as_it_is(run: Run, now: Status, contact: Contact) -> Status:
     """Ask the disks which checkpoint is safe, unless a copier watches them all and has just said so."""
     is_watched = now.state == "running" and all(node.state == "running" and not node.note for node in now.nodes)
-    if is_watched or not run.attempts() or not (now.checkpoint or _remembered(run)):
+    if is_watched or not run.attempts():
         return now
     try:
         listed = listing(run, contact, NEWEST)[0]
     except OrchError:
         listed = []
     complete = [each for each in listed if each.kept != "incomplete"]
-    safe = [each for each in complete if each.kept != "alone"]
-    for each in (safe if now.live and safe else complete)[:1]:
+    if now.live and len(now.nodes) + len(now.spares) > 1:
+        complete = [each for each in complete if each.kept != "alone"]
+    for each in complete[:1]:
         age = max(0, int(time.time() - each.saved))
         return replace(now, checkpoint=CheckpointStatus(each.path, age, each.kept))
     return replace(now, checkpoint=None)

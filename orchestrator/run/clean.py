@@ -9,7 +9,7 @@ from orchestrator.node.frozen import frozen
 from orchestrator.node.protocol.orders import RemoveRun
 from orchestrator.node.protocol.snapshots import CollectCache
 from orchestrator.remote.session import Session
-from orchestrator.run import checkpoints, lookup
+from orchestrator.run import lookup
 from orchestrator.run.contact import Contact
 from orchestrator.run.records import Run
 from orchestrator.run.status import status
@@ -68,6 +68,8 @@ def clean(run: Run, contact: Contact, *, dry_run: bool, force: bool) -> Cleaning
         hint = "; --force forgets it all the same" if isinstance(blocking[0], Unreachable) else ""
         return Cleaning(run, name, False, f"{blocking[0].node}: {blocking[0].message}{hint}")
     if not dry_run:
+        from orchestrator.run import checkpoints
+
         checkpoints.release(run, contact)
         if not run.attempts():
             from orchestrator.run import code

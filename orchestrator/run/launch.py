@@ -17,7 +17,7 @@ from orchestrator.plan.model import Plan
 from orchestrator.remote import images
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
-from orchestrator.run import checkpoints, enrolling, hardware_faults, nodes, recipes, resuming
+from orchestrator.run import enrolling, hardware_faults, nodes, recipes, resuming
 from orchestrator.run.controller import Controller
 from orchestrator.run.enrolling import Pool
 from orchestrator.run.mirror import clock_offset
@@ -67,7 +67,7 @@ def launch(launcher: Launcher) -> Launched:
     with resuming.launching(run, launcher.attempt, members, spares.fleet, options, launcher.connector) as launching:
         launches = prepare.prepare(members, job, planned.plan, launching, reporter, has_spares=bool(spares.fleet))
     launches |= spares.prepare(members, planned.plan, launches)
-    checkpoints.remember(run, {name: each.copying.series for name, each in launches.items() if each.copying})
+    run.save_checkpoint_places({name: each.copying.series for name, each in launches.items() if each.copying})
     attempt = record(launcher, members, planned.plan, launches)
     prepared = recipes.Prepared(planned, launches, with_spares=spares.survey if spares.fleet else None)
     pool = recipes.for_pool(attempt, launcher.generation, prepared, options)

@@ -19,6 +19,7 @@ from orchestrator.errors import OrchError, Unreachable
 from orchestrator.inventory import workdir
 from orchestrator.inventory.model import Cluster, Job, Node
 from orchestrator.node.frozen import frozen
+from orchestrator.node.protocol.checkpoints import Series
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.rules import Rules, Timings
 from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Stacks, Where
@@ -78,6 +79,13 @@ class CodeRecord:
     """The part of `code.json` that every command may want."""
 
     code: Code
+
+
+@frozen
+class CheckpointsRecord:
+    """Where each node has the run's checkpoints. It saves starting a container to find that out again."""
+
+    series: dict[str, Series]
 
 
 @frozen
@@ -272,6 +280,16 @@ class Run:
             record = self.store.read(self.path / "code.json", CodeRecord)
             return record.code if record and self.cluster.job.sync else None
         return None
+
+    def checkpoint_places(self) -> dict[str, Series]:
+        with suppress(files.Damaged):
+            record = self.store.read(self.path / "checkpoints.json", CheckpointsRecord)
+            return record.series if record else {}
+        return {}
+
+    def save_checkpoint_places(self, series: dict[str, Series]) -> None:
+        if series:
+            self.store.write(self.path / "checkpoints.json", CheckpointsRecord(self.checkpoint_places() | series))
 
     def queue(self) -> QueueRecord | None:
         """None for a run that never had to wait."""

@@ -12,13 +12,13 @@ from orchestrator.inventory.model import Node
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.run import checkpoints, lookup
+from orchestrator.run import lookup
 from orchestrator.run.contact import Contact
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records import Run, all_runs
 from orchestrator.run.status import status
 from orchestrator.templates import prepare
-from orchestrator.transfer.resume import Launching, Lineage, Origin
+from orchestrator.transfer.launching import Launching, Lineage, Origin
 
 _EARLIER_RUNS = 20
 _CONNECT_SECONDS = 8.0
@@ -46,6 +46,8 @@ def launching(
     if not prepare.has_checkpoints(run.cluster.job):
         yield base
         return
+    from orchestrator.run import checkpoints
+
     sessions = {**members.sessions, **spares.sessions}
     opened: list[Session] = []
 

@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 LIVE = (RunState.QUEUED, RunState.STARTING, RunState.RUNNING, RunState.RESTARTING, RunState.STOPPING)
 TAIL_BYTES = 1 << 15
+KEPT = {
+    "copied": "safe on two nodes",
+    "shared": "safe on shared storage",
+    "alone": "on one disk only",
+    "incomplete": "a part is out of reach",
+}
 _TICKET_SECONDS = 60.0
 
 

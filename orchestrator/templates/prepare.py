@@ -11,10 +11,10 @@ from orchestrator.inventory.model import Job
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.templates.model import Launch as Launch
+from orchestrator.transfer.launching import Launching
 
 if TYPE_CHECKING:
     from orchestrator.node.protocol.checkpoints import Series
-    from orchestrator.transfer.resume import Launching
 
 
 def check(job: Job) -> dict[str, str]:
@@ -112,7 +112,6 @@ def for_spares(
     launches = dict.fromkeys(spares.sessions, replace(model, copying=None))
     if job.template:
         from orchestrator.templates.templated import Preparation
-        from orchestrator.transfer.resume import Launching
 
         preparation = Preparation(spares, job, plan, Launching(), reporter)
         launches = preparation.for_spares(pool_plan, members, model)

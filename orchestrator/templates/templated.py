@@ -21,7 +21,8 @@ from orchestrator.templates.template import Template
 from orchestrator.text import count
 from orchestrator.transfer import checkpoints, disks, sync
 from orchestrator.transfer.disks import Disk
-from orchestrator.transfer.resume import Launching, Resume
+from orchestrator.transfer.launching import Launching
+from orchestrator.transfer.resume import Resume
 
 
 def check(job: Job) -> dict[str, str]:

@@ -9,14 +9,14 @@ import glob
 import hashlib
 import posixpath
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
-from orchestrator.inventory.model import Job, Node
+from orchestrator.inventory.model import Job
 from orchestrator.node.checkpoints import layouts, names, resumption, sameness
 from orchestrator.node.checkpoints.choice import Choice, Wish, choose
 from orchestrator.node.checkpoints.pool import NEWEST, NodeFailed, take_survey
@@ -27,41 +27,10 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, size
 from orchestrator.transfer import checkpoints, credentials, training
 from orchestrator.transfer.checkpoints import FleetPool, Folders
+from orchestrator.transfer.launching import Launching, Origin
 
 _FRESH = "To start from step 0, add `--fresh`, which moves the old work aside."
 _MOST_DIFFERENCES = 10
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What `--from` names."""
-
-    run: str
-    name: str  # empty for its newest checkpoint
-    pool: FleetPool
-
-
-@dataclass(frozen=True)
-class Lineage:
-    """For a run with a folder of its own: the runs whose work it may continue."""
-
-    earlier: tuple[str, ...]  # the newest first; their folders differ from its own only in the id
-    repeats: bool = False  # it is there to train again what they have finished
-
-
-@dataclass(frozen=True)
-class Launching:
-    """What a launch knows that bears on its checkpoint."""
-
-    run: str = "no-run"
-    attempt: int = 1
-    dry_run: bool = False
-    nodes: Sequence[Node] = ()  # all of the inventory's
-    others: Fleet = field(default_factory=lambda: Fleet([]))  # those that are no members, and can be reached
-    synced: Mapping[str, object] | None = field(default_factory=dict)  # contents by path; None where not known
-    fresh: bool = False
-    origin: Origin | None = None
-    lineage: Lineage | None = None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.checkpoints import End, Fetch, Series
 from orchestrator.remote.fleet import Fleet
 from orchestrator.transfer import resume
-from orchestrator.transfer.resume import Launching, Origin, Resume
+from orchestrator.transfer.launching import Launching, Origin
+from orchestrator.transfer.resume import Resume
 from tests.templates.kit import Heard, plan_of
 
 SECOND = 10**9

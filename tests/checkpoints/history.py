@@ -178,7 +178,7 @@ class History:
         self.cluster.away.clear()
 
     def reorder(self):
-        nodes = [node for node in self.cluster.folders]
+        nodes = list(self.cluster.folders)
         self.cluster.members = self.chance.sample(nodes, len(self.cluster.members))
         self.tell(f"the members are {self.cluster.members}")
 

@@ -33,7 +33,9 @@ SAVERS = {
     "lightning": Saver("*.ckpt", "epoch=0-step={step}.ckpt", ("",), only_rank_0=True),
     "deepspeed": Saver("global_step*", "global_step{step}", ("zero_pp_rank_{rank}_optim",), "../latest", "../latest"),
     "megatron": Saver("iter_*", "iter_{step:07}", ("mp_{rank}/model",), marker="../latest_checkpointed_iteration.txt"),
-    "swift": Saver("*/checkpoint-*", "v{attempt}-2027/checkpoint-{step}", ("w{rank}",), marker="trainer_state.json"),
+    "swift": Saver(
+        "*/checkpoint-*", "v{attempt}-2027/checkpoint-{step}", ("rng_state_{rank}.pth",), marker="trainer_state.json"
+    ),
     "dcp": Saver("step-*", "step-{step}", ("__{rank}_0.distcp",), marker=".metadata"),
 }
 

@@ -206,3 +206,33 @@ def test_a_node_that_only_saw_its_peer_go_is_not_to_blame(others, culprit):
 
 def test_the_pause_doubles_up_to_a_minute():
     assert [backoff(record(restarts_made=made), RULES) for made in (0, 1, 5, 6, 5000)] == [1, 2, 32, 60, 60]
+
+
+UNLOADABLE = Failure(culprit="b", error="KeyError", saved_nothing=True, unloadable="step-2")
+
+
+def failed_loading(**changes):
+    outcome = failed("KeyError", saved_checkpoint=False, loaded="step-2")
+    return {"a": STOPPED, "b": replace(outcome, **changes)}
+
+
+@pytest.mark.parametrize(
+    ("case", "rejected"),
+    [
+        ({"failures": (UNLOADABLE,)}, "step-2"),
+        ({"failures": (UNSAVED, UNLOADABLE)}, "step-2"),
+        ({"failures": ()}, ""),
+        ({"failures": (replace(UNLOADABLE, unloadable="step-1"),)}, ""),
+        ({"failures": (Failure(unloadable="step-3"), UNLOADABLE)}, ""),
+        ({"failures": (UNLOADABLE,), "cause": B_LOST}, ""),
+        ({"failures": (UNLOADABLE,), "outcomes": failed_loading(saved_checkpoint=True)}, ""),
+        ({"failures": (UNLOADABLE,), "outcomes": failed_loading(exit_code=128)}, ""),
+        ({"failures": (UNLOADABLE,), "outcomes": failed_loading(may_be_secondary=True)}, ""),
+        ({"failures": (UNLOADABLE,), "outcomes": failed_loading(has_gpu_fault=True)}, ""),
+        ({"failures": (UNLOADABLE,), "outcomes": failed_loading(seconds=RULES.timings.long_attempt)}, ""),
+        ({"rejected_checkpoint": "step-2"}, ""),
+        ({"rejected_checkpoint": "step-2", "restarts_made": 2, "outcomes": {"a": UNSTARTED, "b": UNSTARTED}}, "step-2"),
+    ],
+)
+def test_a_checkpoint_is_rejected_after_two_attempts_that_fail_to_load_it(case, rejected):
+    assert decision(**{"outcomes": failed_loading(), "pool": "ab", **case}).record.rejected_checkpoint == rejected

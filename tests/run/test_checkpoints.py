@@ -83,7 +83,7 @@ def test_on_shared_storage_nothing_is_copied(make_cluster):
     again = cluster.orch("restart", "-d").expect().stderr
     assert "Resuming from" in again and "Copying" not in again
     cluster.orch("down").expect()
-    assert sorted(path.name for path in cluster[0].home.rglob("shard0")) == ["shard0"] * 2
+    assert len({path.stat().st_ino for path in cluster[0].home.rglob("shard0")}) == 2  # hard links take no room
 
 
 @pytest.mark.namespaces
@@ -98,6 +98,54 @@ def test_a_full_disk_on_the_other_node_costs_a_warning(make_cluster):
     for host in cluster:
         host.write("stop", "")
     up.wait().expect()
+
+
+UNLOADABLE = """echo "attempt $ORCH_ATTEMPT from step [$ORCH_CHECKPOINT_STEP]"
+case $ORCH_CHECKPOINT_STEP in 20) echo "ValueError: cannot load"; exit 1;; 10) exit 0;; esac
+for step in 10 20; do mkdir -p out/step-$step; echo w >out/step-$step/w; touch out/step-$step/done; done; exit 1"""
+
+
+def test_after_two_attempts_that_cannot_load_the_newest_the_run_takes_the_one_before(local):
+    local.inventory(job={"command": UNLOADABLE, "restarts": 3, "checkpoints": {"path": "out/step-*", "done": "done"}})
+    up = local.orch("up").expect()
+    assert list(dict.fromkeys(re.findall(r"attempt (\d) from step \[(\d*)]", up.stdout))) == [
+        ("1", ""),
+        ("2", "20"),
+        ("3", "20"),
+        ("4", "10"),
+    ]
+    assert "step-20 is passed over: two attempts in a row have failed while loading it" in up.stderr
+
+
+TO_STEP = """echo "from [$ORCH_CHECKPOINT_STEP]" $(cat "$ORCH_CHECKPOINT/own" 2>&-)
+for step in $(seq $((ORCH_CHECKPOINT_STEP + 1)) $STEPS); do
+  mkdir -p out/step-$step; echo "rank $NODE_RANK" >out/step-$step/own; touch out/step-$step/done
+done"""
+
+
+@pytest.mark.parametrize("workdir", ["~", "~/runs/{run}"])
+def test_from_starts_another_training_at_a_runs_checkpoint(make_cluster, workdir):
+    cluster = make_cluster(2)
+    checkpoints = {"path": "out/step-*", "done": "done", "keep": 2}
+    cluster.inventory(job={"command": TO_STEP, "workdir": workdir, "env": {"STEPS": 3}, "checkpoints": checkpoints})
+    first = cluster.orch("up", "--json").expect().json()["run"]
+
+    def listed():
+        return [(each["name"], each["kept"]) for each in cluster.orch("checkpoints", "--json").json()["checkpoints"]]
+
+    wait_for(lambda: listed() == [("step-3", "copied"), ("step-2", "alone")] or listed()[1:] == [("step-2", "copied")])
+    if workdir == "~":
+        assert "env.STEPS was 3, and is 4" in cluster.orch("up", "--set", "env.STEPS=4").expect(3).stderr
+    second = cluster.orch("up", "--set", "env.STEPS=4", "--from", f"{first}:step-2").expect().stdout
+    assert "gpu01 | from [2] rank 0" in second and "gpu02 | from [2] rank 1" in second
+    assert cluster.orch("up", "--fresh").expect().stdout.count("from []") == 2
+
+
+def test_a_path_that_matches_nothing_is_noticed_while_the_job_saves(local):
+    command = "mkdir -p out/v0/checkpoint-1; sleep 600"
+    local.inventory(job={"command": command, "checkpoints": "out/checkpoint-*"})
+    local.spawn("up").wait_for_output("out/v0/checkpoint-1, but no checkpoint matches")
+    local.orch("down").expect()
 
 
 @pytest.mark.parametrize(

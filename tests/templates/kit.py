@@ -13,7 +13,7 @@ from orchestrator.node.checkpoints import disk
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.templates import prepare, request
 from orchestrator.templates.render import TemplateScope, plan_values
-from orchestrator.transfer.resume import Launching
+from orchestrator.transfer.launching import Launching
 from tests.support import CHECKOUT
 
 LAUNCHERS = ("torchrun", "accelerate", "swift", "megatron", "llamafactory-cli")

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.errors import NotReady
-from orchestrator.transfer.resume import Lineage
+from orchestrator.transfer.launching import Lineage
 from tests.templates.kit import job_of
 from tests.templates.test_resume import WHOLE
 

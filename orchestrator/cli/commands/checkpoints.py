@@ -4,14 +4,8 @@ from orchestrator.cli import options
 from orchestrator.cli.views import console
 from orchestrator.hosts import fold
 from orchestrator.run import checkpoints, lookup
+from orchestrator.run.status import KEPT
 from orchestrator.text import duration, printable
-
-KEPT = {
-    "copied": "safe on two nodes",
-    "shared": "safe on shared storage",
-    "alone": "on one disk only",
-    "incomplete": "a part is out of reach",
-}
 
 
 def command(

@@ -2,12 +2,11 @@ import sys
 from collections.abc import Iterator
 
 from orchestrator.cli import options
-from orchestrator.cli.commands.checkpoints import KEPT
 from orchestrator.cli.views import console, summary
 from orchestrator.hosts import fold
-from orchestrator.run import checkpoints, lookup, states
+from orchestrator.run import lookup, states
 from orchestrator.run.records import Run
-from orchestrator.run.status import Status, progress, status
+from orchestrator.run.status import KEPT, Status, progress, status
 from orchestrator.text import duration, printable
 
 
@@ -30,7 +29,11 @@ def command(
         found = lookup.find(run, inventory, contact)
         contact.find_restarts(found)
         tails = contact.refresh(found, output=True)
-        now = checkpoints.with_checkpoint_as_it_is(found, status(found), contact)
+        now = status(found)
+        if now.checkpoint or found.checkpoint_places():
+            from orchestrator.run import checkpoints
+
+            now = checkpoints.with_checkpoint_as_it_is(found, now, contact)
     training = progress(found.latest, tails)
     if as_json:
         console.show_json({**now.to_json(), "progress": training and training.to_json()})

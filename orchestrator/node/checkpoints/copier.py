@@ -52,7 +52,7 @@ class Copier:
     def run(self) -> None:
         """Follow the supervisor's orders until it has gone."""
         in_background(self._show_life)
-        while message := self._supervisor.recv(1 << 20):
+        while message := self._receive():
             order = from_json(CopierOrder, json.loads(message))
             if order.finish:
                 self._finish()
@@ -66,6 +66,13 @@ class Copier:
                 in_background(self._resume, order)
             if order.begin:
                 in_background(self._begin, order)
+        self._stop_watching()
+
+    def _receive(self) -> bytes:
+        try:
+            return self._supervisor.recv(1 << 20)
+        except ConnectionResetError:  # the supervisor has left news unread; its last order may still be waiting
+            return self._supervisor.recv(1 << 20)
 
     def _tell(self, **changes: Any) -> None:
         with self._telling, suppress(OSError):
@@ -136,9 +143,9 @@ class Copier:
                 self._job_epoch = begin.tenant.epoch
         except Exception as error:
             self._tell(trouble=f"{self._node}: {in_words(error)}")
-        self._tell(begun=order.attempt)
         if begin and self._series.folder and order.members[0] == self._node:
             self._watching = Watching(self._links, self._series, order.members, self._spares(order), begin, self._tell)
+        self._tell(begun=order.attempt)
 
     def _stop_watching(self) -> None:
         if self._watching:

@@ -33,7 +33,7 @@ from ..supervise import store
 from . import layouts, listing, names, old_books, placing, room, stamps, survey
 from .books import Books, touch
 
-_BUSY_NS = 10 * 10**9  # a tenant that has shown life so lately still runs
+_BUSY_NS = 3 * 10**9  # a tenant that has shown life so lately still runs
 _changing = threading.RLock()  # a copier answers in many threads
 
 

@@ -70,5 +70,10 @@ def has_file_of_rank_0(files: Iterable[str]) -> bool:
     return any(_OF_RANK_0.search(name) for name in files)
 
 
+def is_of_trainer(files: Iterable[str]) -> bool:
+    """True if the Trainer of Transformers seems to have written these."""
+    return any(re.fullmatch(r"training_args\.bin|rng_state(_[0-9]+)?\.pth", name) for name in files)
+
+
 def lacks_optimizer(files: Iterable[str]) -> bool:
     return not any(re.search(r"optim|^iter_|model_states", name) for name in files)

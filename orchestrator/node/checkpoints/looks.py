@@ -91,6 +91,9 @@ def _lacks_marker(series: Series, save: Save, markers: int) -> Flaw | None:
         return Flaw(f"{pointers.declared(series) or 'the pointer beside it'} does not name it")
     if save.markers_before and not save.is_followed:
         return Flaw("it lacks the file that was written last in the one before")
+    is_first = not save.before and not save.is_followed and save.rest != FINISHED
+    if is_first and layouts.is_of_trainer(path for part in save.parts.values() for path in part.files):
+        return Flaw("no node has a whole trainer_state.json")
     return None
 
 

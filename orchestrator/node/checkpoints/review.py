@@ -105,6 +105,8 @@ class Review:
         save = self._save(name, parts, disks, start)
         save.disks = start.disks
         save.absent = tuple(rank for rank in start.disks if rank not in disks)
+        if save.absent and not self._recorded_before(name, start):
+            save.before = {}  # the one before cannot show who writes, as it may lack the same part
         outcomes = {holding.outcome for holding in disks.values()}
         if outcomes == {"succeeded"} and not save.absent:
             save.rest = looks.FINISHED
@@ -183,14 +185,17 @@ class Review:
         paths = {file_name: pointers.path_beside(name, file_name) for file_name in wanted}
         return {file_name: holding.pointers[path] for file_name, path in paths.items() if path in holding.pointers}
 
-    def _manifest(self, name: str, save: Save, start: Start, writers: dict[int, str]) -> Manifest:
-        parts = {rank: save.parts[rank].files for rank in sorted(save.parts)}
-        beside = {
+    def _pointer_models(self, name: str) -> dict[str, Pointer]:
+        """Return the pointers that the job keeps beside a checkpoint, so that they outlast their disk."""
+        return {
             file_name: Pointer(pointer.text, pointer.is_link)
             for holding in self._survey.holdings.values()
             for file_name in pointers.file_names(self._series)
             if (pointer := holding.pointers.get(pointers.path_beside(name, file_name))) and pointer.text
         }
+
+    def _manifest(self, name: str, save: Save, start: Start, writers: dict[int, str]) -> Manifest:
+        parts = {rank: save.parts[rank].files for rank in sorted(save.parts)}
         fingerprint = repr((name, start.epoch, [(rank, sorted(files.items())) for rank, files in parts.items()]))
         return Manifest(
             id=f"save-{hashlib.sha256(fingerprint.encode()).hexdigest()[:12]}",
@@ -204,7 +209,7 @@ class Review:
             epoch=start.epoch,
             writers={rank: writers[rank] for rank in parts},
             markers=looks.count_markers(self._series, save),
-            pointers=beside,
+            pointers=self._pointer_models(name),
             planned_steps=max((part.planned_steps for part in save.parts.values()), default=0),
         )
 
@@ -223,7 +228,11 @@ class Review:
                 return [grown]
         elif self._has_come_to_rest(manifest, by_job):
             by_user += [change for change in by_job if change.old_size is not None]
-        return [self._edited(manifest, by_user) if by_user else _on_record(manifest)]
+        if by_user:
+            return [self._edited(manifest, by_user)]
+        if not changes and not manifest.pointers and (models := self._pointer_models(manifest.name)):
+            manifest = replace(manifest, revision=manifest.revision + 1, pointers=models)  # the first one came late
+        return [_on_record(manifest)]
 
     def _changes(self, manifest: Manifest) -> list[_Change]:
         changes = []

@@ -17,7 +17,7 @@ from .watcher import Watcher
 
 _LOOK_EVERY, _LOOK_A_DISK, _SLOWEST_LOOK = 0.5, 0.05, 60.0
 _AFTER_TROUBLE = 3.0
-_SPARES_EVERY = 20.0
+_SPARES_EVERY = 10.0
 _TRIES_AT_THE_END = 2
 
 

@@ -1,0 +1,20 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.checkpoints.cluster import Cluster, simulated
+
+
+@pytest.fixture
+def disks(tmp_path):
+    """Makes simulated disks, on which a first run has started unless `starts` is false."""
+    with ExitStack() as stack:
+
+        def make(nodes="ab", members=None, starts=True, folder="disks", **series):
+            cluster = stack.enter_context(simulated(Cluster(tmp_path / folder, nodes, **{"done": "done", **series})))
+            cluster.members = list(members or nodes)
+            if starts:
+                assert cluster.up() == ""
+            return cluster
+
+        yield make

@@ -1,0 +1,175 @@
+"""Real copiers, as threads with TLS links on the loopback, under a stand-in for their supervisors."""
+
+import json
+import socket
+import threading
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.node.checkpoints import copier, links, watching
+from orchestrator.node.checkpoints.copier import Copier
+from orchestrator.node.checkpoints.links import Links
+from orchestrator.node.checkpoints.saves import SaveWatch
+from orchestrator.node.convert import dumps, from_json
+from orchestrator.node.protocol.checkpoints import (
+    CopierNews,
+    CopierOrder,
+    Copying,
+    Fetch,
+    FileToFetch,
+    Look,
+    Manifest,
+    Series,
+    Stamp,
+    Start,
+    Store,
+)
+from orchestrator.transfer import credentials
+from tests.support import wait_for
+
+
+class Node:
+    def __init__(self, name, folder, keys):
+        self.folder = folder
+        self.copying = Copying(Series(str(folder), "/out", "step-*", "done"), keys, Start("run", 1, 100, nodes=3))
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.line.settimeout(20)
+        self.thread = threading.Thread(target=Copier(name, self.copying, self.listener, theirs).run, daemon=True)
+        self.thread.start()
+        self.news = CopierNews()
+
+    def tell(self, order):
+        self.line.send(dumps(order))
+
+    def until(self, holds):
+        while not holds(self.news):
+            self.news = from_json(CopierNews, json.loads(self.line.recv(1 << 17)))
+        return self.news
+
+    def save(self, name, **files):
+        (self.folder / name).mkdir(parents=True)
+        for path, text in files.items():
+            (self.folder / name / path).write_text(text)
+
+    def end(self, succeeded=False, resumed_from=""):
+        return SaveWatch(self.copying.series).end(succeeded, resumed_from)
+
+
+class Nodes(dict):
+    attempt = 1
+
+    @property
+    def places(self):
+        return {name: node.listener.getsockname() for name, node in self.items()}
+
+    def resume(self, members):
+        self.attempt += 1
+        self.order = CopierOrder(self.attempt, tuple(members), self.places)
+        for name in reversed(members):
+            self[name].tell(replace(self.order, resume=True))
+        return [self[name].until(lambda news: news.attempt == self.attempt) for name in members]
+
+    def start(self, members):
+        news = self.resume(members)
+        for name in reversed(members):
+            self[name].tell(replace(self.order, begin=True))
+            self[name].until(lambda news: news.begun == self.attempt)
+        return news
+
+    def finish(self):
+        for node in self.values():
+            node.tell(CopierOrder(finish=True))
+            node.line.close()
+        for node in self.values():
+            node.thread.join(20)
+        assert not any(node.thread.is_alive() for node in self.values())
+
+
+@pytest.fixture
+def nodes(tmp_path, monkeypatch):
+    for name in ("_LOOK_EVERY", "_LOOK_A_DISK", "_AFTER_TROUBLE"):
+        monkeypatch.setattr(watching, name, 0.02)
+    monkeypatch.setattr(copier, "_LINGER", 60)
+    keys = credentials.new()
+    found = Nodes({name: Node(name, tmp_path / name / "out", keys) for name in "abcd"})
+    yield found
+    for node in found.values():
+        node.line.close()
+        node.listener.shutdown(socket.SHUT_RDWR)
+        node.listener.close()
+
+
+def test_a_save_is_copied_to_the_spare_which_then_passes_it_down_a_chain(nodes):
+    assert "no checkpoint" in nodes.start("abc")[0].notes[0]
+    nodes["a"].save("step-1", weights="w" * 600_000, done="")
+    safe = nodes["a"].until(lambda news: news.checkpoint).checkpoint
+    assert (safe.path, safe.kept) == ("/out/step-1", "copied")
+    assert (nodes["a"].end(), nodes["a"].end(resumed_from="step-1"), nodes["b"].end()) == (True, False, False)
+
+    nodes["a"].folder.rename(nodes["a"].folder.with_name("lost"))
+    news = nodes.start("dbc")
+    assert [(each.name, each.refusal) for each in news] == [("step-1", "")] * 3
+    assert news[0].notes == ("Copying step-1 from d to b, c", "Resuming from /out/step-1") and not news[1].notes
+    assert [len((nodes[name].folder / "step-1/weights").read_text()) for name in "dbc"] == [600_000] * 3
+
+
+def test_the_last_save_is_copied_before_the_copiers_leave(nodes):
+    nodes.start("abc")
+    nodes["a"].save("step-1", weights="w", done="")
+    for name in "abc":
+        nodes[name].end(succeeded=True)
+    nodes.finish()
+    assert [name for name in "bcd" if list(nodes[name].folder.rglob("weights"))]
+
+
+def test_every_member_hears_a_refusal(nodes):
+    nodes.start("abc")
+    for step in (1, 2, 3):
+        nodes["a"].save(f"step-{step}", weights="w")
+    assert "step-1: no node has a whole done" in nodes["a"].until(lambda news: news.warning).warning
+    news = nodes.resume("abc")
+    assert all("cannot resume from step-3" in each.refusal for each in news) and not news[0].warning
+
+
+def test_a_save_beside_the_pattern_is_told_of(nodes):
+    nodes.start("abc")
+    nodes["a"].save("v0/step-1", weights="w")
+    assert "/out/v0/step-1, but no checkpoint matches" in nodes["a"].until(lambda news: news.warning).warning
+    nodes["a"].save("step-1", weights="w")
+    nodes["a"].until(lambda news: not news.warning)
+
+
+def test_a_copier_takes_and_gives_only_a_checkpoints_files_as_recorded(nodes):
+    nodes["a"].save("step-1", weights="w")
+    nodes["a"].save("private", weights="w")
+    status = (nodes["a"].folder / "step-1/weights").stat()
+    stamp = Stamp(1, status.st_mtime_ns, status.st_mode)
+    pool = Links("z", nodes["a"].copying)
+    pool.places = nodes.places
+
+    def fetch(path="weights", place="step-1/weights", stamp=stamp, save_id="save-1", name="step-1"):
+        request = Fetch(1, save_id, name, [FileToFetch(0, path, stamp, "a", place)])
+        return pool.ask({"b": request}).errors.get("b", "")
+
+    assert "no part of a checkpoint" in fetch(place="private/weights")
+    assert "has changed or gone" in fetch(stamp=stamp._replace(mtime_ns=stamp.mtime_ns + 1))
+    assert "out of its folder" in fetch(path="../../../x")
+    assert "is no checkpoint" in fetch(save_id="a/b") and "is no checkpoint" in fetch(name="other")
+    assert "is no checkpoint" in pool.ask({"b": Store(1, Manifest("save-1", "other", {}))}).errors["b"]
+    assert "not known where" in pool.ask({"y": Look(1)}).errors["y"]
+    assert not list(nodes["b"].folder.rglob("weights"))
+    assert not fetch() and list(nodes["b"].folder.rglob("weights"))
+
+
+def test_a_disk_that_hangs_is_given_up():
+    answers = links.while_working(threading.Event().wait, patience=-1)
+    with pytest.raises(Exception, match="does not answer"):
+        next(answers)
+
+
+def test_copiers_leave_by_themselves_when_rank_0s_is_gone(nodes, monkeypatch):
+    monkeypatch.setattr(copier, "_LINGER", 0.1)
+    nodes["b"].tell(CopierOrder(finish=True))
+    wait_for(lambda: not nodes["b"].thread.is_alive())
