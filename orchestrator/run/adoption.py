@@ -39,11 +39,7 @@ def take_up(
     run: Run, answers: Outcomes[Holdings], cluster: Cluster | None = None, stopped: Cause | None = None
 ) -> None:
     """With a `cluster`, also a run of which there is no record here. `stopped` is for the answers to a stop."""
-    found: dict[int, dict[str, KnownAttempt]] = {}
-    for name, held in answers.results.items():
-        for known in held.attempts:
-            if known.run == run.id and _is_sound(name, known):
-                found.setdefault(known.number, {})[name] = known
+    found = _attempts_told(run, answers)
     recorded = {attempt.number for attempt in run.attempts()}
     for number, told in sorted(found.items()):
         manifests = [known.manifest for known in told.values() if known.manifest]
@@ -67,12 +63,36 @@ def take_up(
         _create(run, replace(cluster, job=named_job), owners.tidied(tickets[0].owner), {})
     if run.created and run.from_nodes and not run.attempts() and (tickets or answers.results):
         run.note_queue(QueueRecord("its turn" if tickets else "", seen=time.time()))
-    if run.created and answers.results:  # first, so that no reader takes a failure for the run's end
-        told_by_nodes = [held.standings.get(run.id, Standing()) for held in answers.results.values()]
-        may_go_on_unheard = len(answers.errors) >= len(run.members)
-        run.save_standing(standing.merged(run.standing(), told_by_nodes, may_go_on_unheard))
+    if run.created:
+        _save_standing(run, answers)  # first, so that no reader takes a failure for the run's end
     for attempt in run.attempts():
         _save_reports(attempt, found.get(attempt.number, {}), answers, stopped)
+
+
+def _save_standing(run: Run, answers: Outcomes[Holdings]) -> None:
+    news = run.standing()
+    told = [held.standings.get(run.id, Standing()) for held in answers.results.values()]
+    if told:
+        news = standing.merged(news, told, may_go_on_unheard=len(answers.errors) >= len(run.members))
+    is_restart_typed = any(each.is_restart_typed for each in told if each.generation == news.generation)
+    run.save_standing(replace(news, is_restart_typed=is_restart_typed))
+
+
+def complete_plan(attempt: Attempt, answers: Outcomes[Holdings]) -> None:
+    """Add the parts of the nodes that had not begun the attempt when it was first recorded."""
+    told = _attempts_told(attempt.run, answers).get(attempt.number, {})
+    if manifests := [known.manifest for known in told.values() if known.manifest]:
+        _complete_plan(attempt, manifests)
+
+
+def _attempts_told(run: Run, answers: Outcomes[Holdings]) -> dict[int, dict[str, KnownAttempt]]:
+    """Return what each node says of each of the run's attempts, by number and then by node."""
+    found: dict[int, dict[str, KnownAttempt]] = {}
+    for name, held in answers.results.items():
+        for known in held.attempts:
+            if known.run == run.id and _is_sound(name, known):
+                found.setdefault(known.number, {})[name] = known
+    return found
 
 
 def _is_being_made(told: dict[str, KnownAttempt]) -> bool:

@@ -6,7 +6,7 @@ from orchestrator.hosts import fold
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.plan.model import Plan
 from orchestrator.run import explain
-from orchestrator.run.records import Attempt
+from orchestrator.run.records import Attempt, Run
 from orchestrator.text import count
 
 
@@ -35,10 +35,18 @@ def of_failure(attempt: Attempt) -> str:
 
 def of_replacements(last: Attempt, following: Attempt, standing: Standing) -> list[str]:
     """Return a line for each spare that has stepped in. The nodes keep the reasons only for their latest attempt."""
-    reasons = {each.node: each.reason for each in standing.replacements if standing.attempt == following.number}
+    told = standing.replacements if standing.attempt == following.number else ()
+    reasons = {each.node: each.reason for each in told}
+    pairs = zip(last.names, following.names, strict=False) if last.names else ((each.node, each.spare) for each in told)
     lines = []
-    for node, spare in zip(last.names, following.names, strict=False):
+    for node, spare in pairs:
         if node != spare:
             why = f", which {reasons[node]}" if node in reasons else ""
             lines.append(f"{spare} takes the place of {node}{why}.")
     return lines
+
+
+def of_stand_ins(run: Run, number: int) -> list[str]:
+    """Return a line for each spare that stepped in for this attempt, as a later look at the run words it."""
+    lines = of_replacements(Attempt(run, number - 1), Attempt(run, number), run.standing())
+    return [f"In attempt {number}, {line}" for line in lines]

@@ -110,9 +110,9 @@ class Contact:
     def _catch_up(self, run: Run) -> None:
         """Record the attempts that the nodes have made by themselves, and whether they will make another."""
         known, latest = run.standing(), run.latest
-        if not run.cluster.job.restarts or not latest.number:
+        is_behind = known.attempt > latest.number or known.is_restart_typed
+        if not latest.number or not (run.cluster.job.restarts or is_behind):
             return
-        is_behind = known.attempt > latest.number
         is_over = states.run_state(latest.states()) is RunState.SUCCEEDED or standing.is_final(known)
         if is_behind or not (is_over or (run.is_down(latest.number) and not known.is_live)):
             self.ask_again(run)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from orchestrator.node import clock
 from orchestrator.node.protocol.orders import Holdings, ListRuns, Standing, Sweep
 from orchestrator.node.protocol.runs import ACTIVE, Cause, NodeState
 from orchestrator.node.threads import in_background
+from orchestrator.plan.model import Plan
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Outcomes, in_parallel
 from orchestrator.remote.session import Session
@@ -171,8 +172,10 @@ class Controller:
             case Say(message):
                 self._say(message)
             case Announce.START:
+                self._complete_plan()
                 self._say(announcements.of_start(self.attempt))
             case Announce.FAILURE:
+                self._complete_plan()
                 self._drain()
                 self._say(announcements.of_failure(self.attempt))
 
@@ -208,7 +211,7 @@ class Controller:
         self._drain()
         last = self.attempt
         with suppress(OrchError, OSError):
-            adoption.take_up(self.run, self._list_attempts())
+            adoption.take_up(self.run, self._list_attempts(self._mirrors))
         later = [attempt for attempt in self.run.attempts() if attempt.number > last.number]
         if later:
             for message in announcements.of_replacements(last, later[0], self.machine.standing):
@@ -219,14 +222,21 @@ class Controller:
         else:
             self.machine.give_up_on_next()
 
-    def _list_attempts(self) -> Outcomes[Holdings]:
+    def _complete_plan(self) -> None:
+        """Ask for the parts of the plan that are missing, as an attempt is recorded once any node has begun it."""
+        with suppress(OrchError, OSError):
+            planned = {node.name for node in (self.attempt.plan() or Plan(())).nodes}
+            if missing := [name for name in self.attempt.names if name not in planned]:
+                adoption.complete_plan(self.attempt, self._list_attempts(missing))
+
+    def _list_attempts(self, names: Iterable[str]) -> Outcomes[Holdings]:
         def ask(name: str) -> Holdings:
             session = self._mirrors[name].session
             if not session or name in self.machine.view.absent:
                 raise NodeError(name, self.machine.view.absent[name].reason if session else "no answer")
             return session.submit(ListRuns(name, self.run.id)).result(patience=_LISTING_PATIENCE)
 
-        return in_parallel({name: partial(ask, name) for name in self._mirrors})
+        return in_parallel({name: partial(ask, name) for name in names})
 
     def _drain(self) -> None:
         """Wait for the rest of the attempt's output, and record how it has ended."""
@@ -243,6 +253,7 @@ class Controller:
         self._keep_books()
 
     def _wind_up(self) -> None:
+        self._complete_plan()
         ending = self.machine.standing.ending
         if self._pool and ending and ending.reason:
             with suppress(OSError):

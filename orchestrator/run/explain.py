@@ -148,7 +148,7 @@ def _lost(attempt: Attempt, reports: Reports, lost: list[str]) -> Verdict:
     elif state.state not in FINAL:
         cause = "the node died or was cut off from the network"
         evidence.append(f"SSH to {name}: {state.unreachable or 'no answer'}")
-        fix = f"Check its power and links. `orch down {attempt.run.id}` cleans it once it is back."
+        fix = f"Check its power and links. After the run has ended, `orch down {attempt.run.id}` cleans it up."
     elif lost[1:] and len(lost) == len(reports):
         cause = f"the network between {fold(lost)} failed; both sides ran on, so neither can be blamed"
         fix, blameless = "Check the link between them with `orch doctor`.", True

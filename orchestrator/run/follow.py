@@ -9,7 +9,9 @@ from contextlib import closing
 from typing import Any
 
 from orchestrator.events import Reporter
+from orchestrator.node.protocol.runs import RESTART
 from orchestrator.plan.model import Plan
+from orchestrator.run import states
 from orchestrator.run.contact import Contact
 from orchestrator.run.controller import Controller
 from orchestrator.run.lines import Block
@@ -57,6 +59,7 @@ def follow(run: Run, contact: Contact, reader: LogReader | None) -> Iterator[Blo
         if attempt.unsettled(logs=True) or status(run).live:
             attempt = yield from _follow_attempts(attempt, contact, reader)
         yield from reader.read(to_the_end=False) if reader else ()
+        _await_restart_by_hand(attempt, contact)
         # A controller on this machine may be about to start new supervisors.
         is_taken_up = run.controller() is not None and status(run).state == RunState.RESTARTING
         if is_taken_up:
@@ -73,6 +76,20 @@ def _await_launch(run: Run, contact: Contact) -> None:
     while not run.attempts() and status(run).state == RunState.QUEUED:  # on another machine
         time.sleep(_QUEUE_TICK)
         contact.ask_again(run)
+
+
+def _await_restart_by_hand(last: Attempt, contact: Contact) -> None:
+    """If `orch restart` has ended the run, on whichever machine, wait until that has launched it or has given up."""
+    run = last.run
+    known = run.standing()
+    causes = [known.ending and known.ending.cause, states.first_cause(last.states())]
+    if not (RESTART in causes or known.is_restart_typed or known.attempt > last.number):
+        return
+    while len(contact.ask_again(run)) < len(run.cluster.nodes) and run.latest.number <= last.number:
+        known = run.standing()
+        if not (known.is_restart_typed or (known.is_live and known.attempt > last.number)):
+            return
+        time.sleep(_TICK)
 
 
 def _follow_attempts(first: Attempt, contact: Contact, reader: LogReader | None) -> Generator[Block, None, Attempt]:

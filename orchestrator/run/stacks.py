@@ -7,6 +7,8 @@ from orchestrator.failures.stacks import StackGroup, group
 from orchestrator.node.protocol.runs import FINAL, ReadStacks
 from orchestrator.run.contact import Contact
 from orchestrator.run.records import Run
+from orchestrator.run.states import RunState
+from orchestrator.run.status import status
 
 
 def stacks(run: Run, contact: Contact) -> tuple[list[StackGroup], list[NodeError]]:
@@ -21,6 +23,8 @@ def stacks(run: Run, contact: Contact) -> tuple[list[StackGroup], list[NodeError
         for name in reports
         for dump in asked.results.get(name) or attempt.stacks(name).dumps
     ]
+    if not dumps and status(run).state == RunState.RESTARTING:
+        raise OrchError(f"run {run.id} is between two attempts, so it has no stacks", f"`orch why {run.id}` says why.")
     if not dumps and not live:
         raise OrchError(f"run {run.id} has ended, and saved no stacks", "With `hang_timeout` set, a hung run does.")
     if not dumps and not asked.errors:

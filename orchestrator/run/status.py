@@ -104,6 +104,8 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
         state, note = _in_queue(queue, bool(controller), down, attempt.refusal())
     elif not reports and (down or not controller):  # it ended before it recorded an attempt
         state = RunState.STOPPED if down else RunState.UNKNOWN
+    elif told.is_restart_typed and state not in (*LIVE, RunState.SUCCEEDED) and not ended_attempt:
+        state = RunState.RESTARTING
     elif state is RunState.FAILED and _is_relaunching(controller, attempt):
         state = RunState.RESTARTING
     elif state is RunState.FAILED and (standing.was_stopped_between_attempts(told) or down and attempt.is_restarting):
@@ -135,9 +137,9 @@ def status(run: Run, ended_attempt: Attempt | None = None) -> Status:
     now = Status(run.id, run.name, state.value, attempt.number, nodes, run.created, ended, mode, *details)
     earlier = [each for each in run.attempts() if each.number < attempt.number] if attempt.number > 1 else []
     every = [*(each.states() for each in earlier), reports]
-    share = (
-        _training_share(every, run, (earlier or [attempt])[0].created, ended) if state is not RunState.UNKNOWN else None
-    )
+    share = None
+    if state is not RunState.UNKNOWN and _is_past_known(every[:-1], attempt.number):
+        share = _training_share(every, run, (earlier or [attempt])[0].created, ended)
     numbers = [each.number for each in (*earlier, attempt)]
     now = replace(now, kept_results=kept_results.among(zip(numbers, every, strict=True)))
     spares = told.spares if state in LIVE else ()
@@ -168,6 +170,12 @@ def what_keeps_from_restarting(attempt: Attempt) -> str:
     else:
         reason = max((report.gave_up for report in attempt.states().values()), default="")
     return f"Not restarting: {reason}." if reason else ""
+
+
+def _is_past_known(earlier: list[dict[str, Report]], number: int) -> bool:
+    """True if, for every attempt before this one, some node has told how it ended."""
+    told = [reports for reports in earlier if any(report.over for report in reports.values())]
+    return len(told) >= number - 1
 
 
 def _training_share(attempts: list[dict[str, Report]], run: Run, began: float, ended: float | None) -> float | None:

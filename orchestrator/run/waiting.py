@@ -172,6 +172,8 @@ class Wait:
         other = Run(self._after)
         if not other.controller():  # or else its records are fresh
             self._contact.ask_again(other)
+        else:
+            self._contact.find_restarts(other)
         now: Status = status(other)
         if now.state == "succeeded":
             self._after = None

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from orchestrator.cli import options
 from orchestrator.cli.views import console, summary
 from orchestrator.hosts import fold
-from orchestrator.run import lookup, states
+from orchestrator.run import announcements, lookup, states
 from orchestrator.run.records import Run
 from orchestrator.run.status import Status, progress, status
 from orchestrator.text import duration, printable
 
 _KEPT = {"copied": "safe on two nodes", "shared": "safe on shared storage", "alone": "on the job's only node"}
+_MOST_STAND_INS = 3
 
 
 def command(
@@ -55,6 +56,8 @@ def _details(run: Run, now: Status) -> Iterator[str]:
         commit = f", commit {code.commit[:12]}" if code.commit else ""
         edits = " with edits" if code.dirty else ""
         yield printable(f"Code snapshot: {code.digest[:12]}{commit}{edits}")
+    stand_ins = [line for number in range(2, now.attempt + 1) for line in announcements.of_stand_ins(run, number)]
+    yield from map(printable, stand_ins[-_MOST_STAND_INS:])
     if now.spares:
         yield f"Standing by: {fold(now.spares)}"
     yield from summary.kept_lines(now)

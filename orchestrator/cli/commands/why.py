@@ -10,9 +10,11 @@ from orchestrator.cli.views.summary import verdict_lines
 from orchestrator.errors import InputError
 from orchestrator.failures.logfiles import evidence_from_files
 from orchestrator.failures.verdict import explain
+from orchestrator.hosts import fold
+from orchestrator.run import announcements, lookup
 from orchestrator.run import explain as explain_run
-from orchestrator.run import lookup
-from orchestrator.run.states import run_state
+from orchestrator.run.records import Attempt
+from orchestrator.run.states import RunState, run_state
 from orchestrator.run.status import what_keeps_from_restarting
 from orchestrator.text import printable
 
@@ -53,7 +55,9 @@ def command(
         chosen = lookup.attempt(run, attempt)
         nodes = len(chosen.names)
         verdict, note = explain_run.verdict(chosen), what_keeps_from_restarting(chosen)
-        healthy = f"Nothing failed in attempt {chosen.number} of run {run.id} ({run_state(chosen.states()).value})."
+        if not note:
+            note = " ".join(announcements.of_stand_ins(run, chosen.number + 1))
+        healthy = _without_verdict(chosen)
         if chosen.number > 1 and not attempt:
             healthy += f" `orch why {run.id} --attempt {chosen.number - 1}` explains the one before."
     if as_json:
@@ -63,6 +67,19 @@ def command(
         console.show(verdict_lines(verdict, sys.stdout, nodes=nodes) if verdict else [healthy])
         if note:
             console.show([printable(note)])
+
+
+def _without_verdict(attempt: Attempt) -> str:
+    """Say that nothing failed, but only where the attempt's nodes have told so."""
+    title = f"attempt {attempt.number} of run {attempt.run.id}"
+    reports = attempt.states()
+    state = run_state(reports)
+    if attempt.number and not reports:
+        return f"Nothing is known of {title}: none of its nodes has answered."
+    if state is RunState.UNKNOWN:
+        silent = [name for name, report in reports.items() if not report.over]
+        return printable(f"It is not known how {title} went: {fold(silent)} cannot tell.")
+    return f"Nothing failed in {title} ({state.value})."
 
 
 def _is_path(word: str, *, asks_for_run: bool) -> bool:

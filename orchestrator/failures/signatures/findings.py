@@ -67,8 +67,8 @@ FINDINGS = (
     finding(
         "node-lost",
         "the node was lost: it is down or cut off, or its supervisor was killed",
-        "Check the node and its network; `orch down` cleans it once it is back. With `restarts` and a `spare`, "
-        "a run goes on without it.",
+        "Check the node and its network; once it is back and the run has ended, `orch down` cleans it. "
+        "With `restarts` and a `spare`, a run goes on without it.",
     ),
     finding(
         "left-early",

@@ -59,6 +59,7 @@ class Standing:
     replacements: Tuple[Replacement, ...] = ()  # those made for that attempt
     ending: Optional[Ending] = None
     tie_breaker: str = ""  # only in the controller's: the node to which it has given that attempt's casting vote
+    is_restart_typed: bool = False  # an `orch restart` has stopped the run, and is preparing its next attempt
     # Where a supervisor lives:
     is_live: bool = False
     is_frozen: bool = False  # it does not answer, so the other fields are from its disk

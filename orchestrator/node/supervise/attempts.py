@@ -75,6 +75,7 @@ def stop(call: Call, request: Stop) -> Holdings:
 
     if marks.may_stop(mark, supervisors.standing(files, supervisors.ask(files)), request):
         if request.cause == RESTART:
+            claims.announce_restart(where.run, request.generation)
             claims.inherit(where.run)
         orphans = supervisors.call_off(files, request.cause, request.force)
         end_leftovers(files, request.cause, 0.0 if request.force else request.grace, orphans)
@@ -157,8 +158,19 @@ def _standings(call: Call, node: str, runs: set[str]) -> dict[str, Standing]:
     for run in sorted(runs):
         files = RunFiles(call.state_dir, run, node)
         with suppress(Refusal):  # stored by a newer orch
-            found[run] = supervisors.standing(files, supervisors.ask(files))
+            standing = supervisors.standing(files, supervisors.ask(files))
+            found[run] = replace(standing, is_restart_typed=_is_restart_typed(files, standing))
     return found
+
+
+def _is_restart_typed(files: RunFiles, standing: Standing) -> bool:
+    """True if an `orch restart` has stopped the run here, and may yet launch it again."""
+    generation = max(claims.announced_restarts(files.run), default=0)
+    if generation <= standing.generation:
+        return False
+    with suppress(OSError):
+        return not marks.forbids(stop_mark(files), generation)
+    return True
 
 
 def _describe(attempts: list[AttemptFiles]) -> list[KnownAttempt]:

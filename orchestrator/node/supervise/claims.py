@@ -121,13 +121,33 @@ def claim_gpus(request: ClaimGpus) -> None:
     _name_owner(run, request.owner)
     if indexes and not request.share and (waiting := turns.ahead(occupancy(), run, request.arrival, indexes)):
         raise _refusal("are promised to", waiting, request.owner)
+    wanted = not_yet_held(run, indexes)
     _replace("gpus", f"{_mask(indexes)}/{os.urandom(3).hex()}/{run}" if indexes else "")
     deadline = time.monotonic() + _RELEASE_SECONDS
-    while indexes and not request.share and (others := turns.holders(occupancy(), run, indexes)):
+    while wanted and not request.share and (others := turns.holders(occupancy(), run, wanted)):
         if time.monotonic() > deadline:
             _release("gpus")
             raise _refusal("are held by", others, request.owner)
         time.sleep(0.05)
+
+
+def not_yet_held(run: str, indexes: Iterable[int]) -> set[int]:
+    """Return the GPUs for which the run must still compete.
+
+    It keeps those that it has. Another claim on them is a guest's, with --share, or one that is about to be refused.
+    """
+    return set(indexes).difference(occupancy().held.get(run, ()))
+
+
+def announce_restart(run: str, generation: int) -> None:
+    """Show other machines that an `orch restart` is under way, for as long as its connection lasts."""
+    _replace("restart", f"{run}/{generation}/{os.urandom(3).hex()}")
+
+
+def announced_restarts(run: str) -> list[int]:
+    """Return the generation of each `orch restart` of the run that is connected to this node."""
+    generations = [name.partition("/")[0] for name, _ in store.abstract_sockets(f"orch/restart/{run}/")]
+    return [int(digits) for digits in generations if digits.isdecimal()]
 
 
 def inherit(run: str) -> None:

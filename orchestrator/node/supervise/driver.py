@@ -302,7 +302,8 @@ class SupervisorDriver:
 
     def _obstacle(self, gpus: tuple[int, ...]) -> str:
         """Return what keeps this node from another attempt, whatever the state of its hardware."""
-        holders = turns.holders(claims.occupancy(), self._files.run, gpus)
+        run = self._files.run
+        holders = turns.holders(claims.occupancy(), run, claims.not_yet_held(run, gpus))
         if holders and not self._recipe.shares_gpus:
             return f"has its GPUs held by {', '.join(holders)}"
         if self._copier and self._copier.is_gone:
