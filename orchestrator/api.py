@@ -105,7 +105,8 @@ def follow(
         found = lookup.find(run, inventory, contact)
         contact.find_restarts(found)
         number = attempt and lookup.attempt(found, attempt).number
-        selection = Selection(node_names(found, nodes) if nodes else None, number, since, grep, tail, rank)
+        names = node_names(found, nodes, following=True) if nodes else None
+        selection = Selection(names, number, since, grep, tail, rank)
         blocks = following.follow(found, contact, LogReader(found, selection, bars=bool(on_output)))
         for block in following.with_warnings(found, blocks, reporter):
             if on_output:

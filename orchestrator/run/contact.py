@@ -99,12 +99,13 @@ class Contact:
         return list(answers.errors.values())
 
     def find_restarts(self, run: Run) -> list[NodeError]:
-        """Ask whether another machine has restarted a run that failed or was stopped.
+        """Record the attempts that the nodes, or another machine, have started since this one last looked.
 
         Returns the nodes that did not answer.
         """
         if status(run).state in (RunState.FAILED, RunState.STOPPED) and run.attempts():
             return self.ask_again(run)
+        self._catch_up(run)
         return []
 
     def _catch_up(self, run: Run) -> None:

@@ -72,6 +72,8 @@ def in_latest_folder(cluster: Cluster) -> Cluster:
 def environment_on(name: str, reference: str | None, source: str | None, contact: Contact) -> tuple[Node, Environment]:
     """As the named run had it there, or the latest that used the node. With no such run, as the inventory has it."""
     runs = [lookup.find(reference, source, contact)] if reference else lookup.candidates(source, contact)
+    for newest in lookup.readable([lookup.latest(runs)] if runs else [], lambda run: name in run.spares, contact):
+        contact.find_restarts(newest)  # the spare may have stepped in unseen
     used = lookup.readable(runs, lambda run: any(name in each.names for each in run.attempts()), contact)
     run = lookup.latest(used) if used else runs[0] if reference else None
     cluster = run.cluster if run else load(source)

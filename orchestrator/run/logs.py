@@ -126,11 +126,13 @@ def lines(run: Run, selection: Selection | None = None) -> Iterator[Line]:
         yield from block.lines(_LONGEST_QUOTED)
 
 
-def node_names(run: Run, wanted: str | None = None) -> list[str]:
-    """The nodes of all attempts, or those of them that `--node` chooses."""
+def node_names(run: Run, wanted: str | None = None, *, following: bool = False) -> list[str]:
+    """The nodes of all attempts, or those of them that `--node` chooses. One who is `following` may choose a spare."""
     names = list(dict.fromkeys(name for attempt in run.attempts() for name in attempt.names))
     if not wanted:
         return names
+    if following:
+        names += [name for name in run.standing().spares if name not in names]
     from orchestrator.inventory.select import groups_of, select_names
 
     return select_names(names, wanted, groups_of(run.cluster.nodes), flag="--node")

@@ -170,10 +170,9 @@ class Wait:
         if not self._after:
             return ""
         other = Run(self._after)
-        if not other.controller():  # or else its records are fresh
+        # A controller here keeps its records fresh, but takes an `orch restart` for the end.
+        if not (other.controller() and status(other).live):
             self._contact.ask_again(other)
-        else:
-            self._contact.find_restarts(other)
         now: Status = status(other)
         if now.state == "succeeded":
             self._after = None

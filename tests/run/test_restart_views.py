@@ -1,6 +1,8 @@
 """What commands say of a run that has restarted, on its own machine and on another."""
 
 import json
+import shutil
+import tempfile
 
 import pytest
 
@@ -93,3 +95,27 @@ def test_the_controller_completes_a_plan_that_it_recorded_before_every_node_had_
         host.write("go", "")
     assert "attempt 2: 2 ranks on gpu[01-02]" in up.wait().expect().stderr
     assert len(json.loads(path.read_text())["nodes"]) == 2
+
+
+def test_the_first_command_after_a_spare_has_stepped_in_unseen_knows_of_it(make_cluster):
+    cluster = make_cluster(3)
+    job = 'echo "rank $NODE_RANK" | tee result; until [ -e go ]; do sleep 0.1; done; [ $ORCH_NODE != gpu01 ]'
+    inventory = with_spares(cluster, 1, command=job, restarts=2)
+    cluster.orch("up", "-d", env=SOON).expect()
+    wait_for(lambda: status(cluster)["spares"])
+    close_the_laptop(cluster)
+    following = cluster.new_controller().spawn("logs", "-f", "-i", inventory, "--node", "gpu02,gpu03")
+    following.wait_for_output("gpu02 | rank 1")
+    for host in cluster:
+        host.write("go", "")
+    assert "gpu03 | rank 0" in following.wait().expect().stdout
+
+    def first_look(*words):
+        home = shutil.copytree(cluster.orch_home, tempfile.mkdtemp(dir=cluster.home), dirs_exist_ok=True)
+        return cluster.orch(*words, env={"ORCH_HOME": home}).expect().stdout
+
+    assert "gpu03 | rank 0" in first_look("logs")
+    assert "gpu03 | rank 0" in first_look("logs", "--attempt", "3", "--node", "gpu03")
+    assert first_look("ssh", "gpu03", "--", "printenv", "NODE_RANK").strip() == "0"
+    first_look("fetch", "result", "--out", "got")
+    assert (cluster.cwd / "got/gpu03/result").read_text() == "rank 0\n"

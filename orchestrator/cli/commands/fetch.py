@@ -83,6 +83,7 @@ def _nodes(
     else:
         cluster = workdir.filled(load(inventory))
         return None, cluster.active, cluster.job.container
+    contact.find_restarts(run)
     used = {name for attempt in run.attempts() for name in attempt.names}
     return (
         run.id,

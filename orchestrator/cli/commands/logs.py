@@ -49,7 +49,7 @@ def command(
     with Contact(access, reporter) as contact:
         found = _find(run, inventory, contact)
         contact.find_restarts(found)
-        names = node_names(found, nodes)
+        names = node_names(found, nodes, following=follow)
         selection = Selection(names, attempt and lookup.attempt(found, attempt).number, start, pattern, tail, rank)
         if not follow:
             options.warn_of_missing_logs(contact.pull_logs(found, names))
