@@ -76,6 +76,10 @@ def _hold_gpus(holds: bool) -> None:
     process.holds_gpus = holds
 
 
+def _announce_restart(run: str, generation: int) -> None:
+    Running.process.announced_restart = generation
+
+
 PROCESS_TABLE = {
     "send": _send,
     "family": _family,
@@ -89,5 +93,7 @@ claims = SimpleNamespace(
     inherit=lambda run: _hold_gpus(_node().holds_gpus),
     occupancy=lambda: Occupancy({}, []),
     owners=dict,
+    announce_restart=_announce_restart,
+    announced_restarts=lambda run: [each.announced_restart for each in _node().processes if each.announced_restart],
 )
 sysfs = SimpleNamespace(boot_id=lambda: f"boot {_node().boots}")

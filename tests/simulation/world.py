@@ -129,6 +129,7 @@ class Process:
         self.freezes: int = machine.freezes
         self.thawed_at = -inf
         self.holds_gpus = False
+        self.announced_restart = 0  # the generation of the `orch restart` that a helper serves
         self.open_files: list[Any] = []  # each is closed when the process ends
         self._waiting: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
         machine.processes.append(self)
