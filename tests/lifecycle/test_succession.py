@@ -12,7 +12,7 @@ def on(name):
 
 
 def test_each_node_leaves_time_for_those_before_it():
-    assert [on(name).takes_over_at for name in "sbct"] == [-inf, 106.0, 107.5, 109.0]
+    assert [on(name).takes_over_at for name in "sbct"] == [-inf, 106.0, 108.0, 110.0]
     assert (on("s").missed(), on("b").missed()) == ({}, {"s": 100.0})
 
 

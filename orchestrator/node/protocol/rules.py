@@ -12,7 +12,7 @@ class Timings:
     beat: float = 1.5  # between two beats of the coordinator; less where a time-out is short
     late_after: float = 3.5  # a node has missed two beats
     silent_after: float = 6.0  # a node counts as out of reach; also the least `peer_timeout`
-    take_over_step: float = 1.5  # between the first and the second node that would take a silent coordinator's place
+    take_over_step: float = 2.0  # between the first two in line to take over; a first needs a beat to be followed
     stale_link: float = 5.0  # a link that brings nothing for so long is dialled anew
     stood_still: float = 1.0  # a supervisor that wakes so much later than it meant to was frozen
 
