@@ -99,20 +99,21 @@ class Contact:
         return list(answers.errors.values())
 
     def find_restarts(self, run: Run) -> list[NodeError]:
-        """Ask whether another machine has restarted a run that failed or was stopped.
+        """Record the attempts that the nodes, or another machine, have started since this one last looked.
 
         Returns the nodes that did not answer.
         """
         if status(run).state in (RunState.FAILED, RunState.STOPPED) and run.attempts():
             return self.ask_again(run)
+        self._catch_up(run)
         return []
 
     def _catch_up(self, run: Run) -> None:
         """Record the attempts that the nodes have made by themselves, and whether they will make another."""
         known, latest = run.standing(), run.latest
-        if not run.cluster.job.restarts or not latest.number:
+        is_behind = known.attempt > latest.number or known.is_restart_typed
+        if not latest.number or not (run.cluster.job.restarts or is_behind):
             return
-        is_behind = known.attempt > latest.number
         is_over = states.run_state(latest.states()) is RunState.SUCCEEDED or standing.is_final(known)
         if is_behind or not (is_over or (run.is_down(latest.number) and not known.is_live)):
             self.ask_again(run)

@@ -111,6 +111,7 @@ def test_a_save_is_copied_to_the_spare_which_then_passes_it_down_a_chain(nodes):
     nodes["a"].folder.rename(nodes["a"].folder.with_name("lost"))
     news = nodes.start("dbc")
     assert [(each.name, each.refusal) for each in news] == [("step-1", "")] * 3
+    assert news[1].variables == {"ORCH_CHECKPOINT": "/out/step-1", "ORCH_CHECKPOINT_STEP": "1"}
     assert news[0].notes == ("Copying step-1 from d to b, c", "Resuming from /out/step-1") and not news[1].notes
     assert [len((nodes[name].folder / "step-1/weights").read_text()) for name in "dbc"] == [600_000] * 3
 

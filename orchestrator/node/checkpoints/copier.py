@@ -19,7 +19,7 @@ from ..convert import dumps, from_json
 from ..protocol import Refusal
 from ..protocol.checkpoints import AskCopier, CopierNews, CopierOrder, Copying, Resumption
 from ..threads import in_background
-from . import disk, inside, resumption
+from . import disk, inside, names, resumption
 from .choice import Wish
 from .links import Links, in_words, while_working
 from .watching import Watching, pause_between_looks
@@ -103,7 +103,15 @@ class Copier:
             own, refusal = Resumption(), in_words(error)
         if order.attempt == self._order.attempt:
             self._resumption = own
-            self._tell(attempt=order.attempt, name=own.name, has_older=own.has_older, notes=own.notes, refusal=refusal)
+            variables = names.variables(self._series.seen_as, self._series.pattern, own.name)
+            self._tell(
+                attempt=order.attempt,
+                name=own.name,
+                variables=variables,
+                has_older=own.has_older,
+                notes=own.notes,
+                refusal=refusal,
+            )
 
     def _plan(self, attempt: int) -> dict[str, Resumption]:
         """Bring the checkpoint to all members. It is done once, so that every node gets the same."""

@@ -351,6 +351,7 @@ class CopierNews:
     begun: int = 0  # the last attempt for which the disk is ready
     attempt: int = 0  # the last for which it was asked to resume; the other fields are about that
     name: str = ""
+    variables: Dict[str, str] = field(default_factory=dict)  # that tell the job of it
     has_older: bool = False
     notes: Tuple[str, ...] = ()
     refusal: str = ""

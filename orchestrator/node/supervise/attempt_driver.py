@@ -151,7 +151,8 @@ class AttemptDriver:
             self._has_script = True
             self._facts["notes"] = copier.news.notes
             self._resumption = Resumption(name=copier.news.name, has_older=copier.news.has_older)
-            spec = slots.fill(self._around.recipe, replace(self._filling, checkpoint=copier.news.name))
+            filling = replace(self._filling, checkpoint=copier.news.name, checkpoint_variables=copier.news.variables)
+            spec = slots.fill(self._around.recipe, filling)
             job.arm(spec, copier.news.refusal)
 
     def _start_if_ready(self, job: JobProcesses) -> None:

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping
 
-from ..checkpoints import names
 from ..protocol.pool import Record
 from ..protocol.recipes import (
     ADDRESS_SLOT,
@@ -31,6 +30,7 @@ class Slots:
     addresses: Mapping[str, str]  # of the pool
     checked: Mapping[str, str | None] = field(default_factory=dict)  # variables that the node's check has changed
     checkpoint: str | None = None  # its name; None leaves the one that the controller chose
+    checkpoint_variables: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def has_spare(self) -> bool:
@@ -93,9 +93,10 @@ def _variables(recipe: Recipe, slots: Slots, part: Part) -> dict[str, str]:
             env.pop(name, None)
         else:
             env[name] = value
-    if recipe.copying and (slots.checkpoint or (slots.checkpoint is not None and recipe.copying.first.name)):
-        series = recipe.copying.series  # with none of its own, a run keeps one from elsewhere that it began from
-        env.update(names.variables(series.seen_as, series.pattern, slots.checkpoint or ""))
+    if slots.checkpoint or (recipe.copying and recipe.copying.first.name):
+        env.update(
+            slots.checkpoint_variables
+        )  # with none of its own, a run keeps one from elsewhere that it began from
     return env
 
 
