@@ -43,7 +43,8 @@ def nodes_of(run: Run) -> list[Node]:
 
 def pool_of(run: Run, sessions: Mapping[str, Session]) -> FleetPool:
     """Return the run's folder of checkpoints on those of its nodes that can be reached."""
-    job, fleet = run.cluster.job, Fleet(sessions.values())
+    job = run.cluster.job
+    fleet = Fleet(sessions.values())
     if not prepare.has_checkpoints(job):
         raise InputError(
             f"run {run.id} has no checkpoints: its job does not say where they are", "Set `job.checkpoints`."
@@ -64,7 +65,8 @@ def _locate(run: Run, fleet: Fleet) -> dict[str, Series]:
 
     def locate(session: Session) -> Series:
         own = replace(session.node, workdir=run.node(session.name).workdir)
-        original, session.node = session.node, own  # the session may be that of a run with another workdir
+        original = session.node  # the session may be that of a run with another workdir
+        session.node = own
         try:
             seen_as = disks.look(session, job, []).absolute(folder)
             return checkpoints.series_on(session, job, seen_as, like)

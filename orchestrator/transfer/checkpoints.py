@@ -25,7 +25,7 @@ Folders = Mapping[str, str]  # by node, as the job sees them
 
 @dataclass
 class FleetPool:
-    """One folder of checkpoints on many nodes."""
+    """Puts requests to one folder of checkpoints on many nodes, by way of their helpers."""
 
     fleet: Fleet
     series: dict[str, Series]
@@ -51,7 +51,8 @@ class FleetPool:
 
     def _fetch(self, requests: Mapping[str, Fetch]) -> Answers:
         """Make one delivery for each holder and set of takers."""
-        origin, fetch = self.origin or self, next(iter(requests.values()))
+        origin = self.origin or self
+        fetch = next(iter(requests.values()))
         takers: dict[FileToFetch, list[str]] = {}
         for node, request in requests.items():
             for file in request.files:

@@ -72,7 +72,8 @@ class Resume:
         if named and all(posixpath.dirname(named[node]) == folders[node] for node in named):
             name = posixpath.basename(named[self._members[0]])
             if names.fits(like.pattern, name) and not origin and self._is_new_run:
-                origin, named = Origin("", name, self._pool), None
+                origin = Origin("", name, self._pool)
+                named = None
         if origin and self._is_own_folder(origin.pool):
             self._pool.fleet = Fleet({**origin.pool.fleet.sessions, **self._pool.fleet.sessions}.values())
             self._pool.series |= {
@@ -104,7 +105,8 @@ class Resume:
 
     def carry_out(self) -> dict[str, Copying]:
         """Say what has been decided, do it, and return what each member's copier needs."""
-        plan, dry_run = self._own, self._launching.dry_run
+        plan = self._own
+        dry_run = self._launching.dry_run
         for line in resumption.passed_in_words(plan):
             self._reporter.warn(line)
         if self._elsewhere:
@@ -188,7 +190,8 @@ class Resume:
         if is_own_folder:
             return replace(plan, choice=choice, gives_up_newer=True)
 
-        original, pattern = choice.manifest, plan.survey.series.pattern
+        original = choice.manifest
+        pattern = plan.survey.series.pattern
         name = original.name
         if not names.fits(pattern, name):
             name = names.for_step(pattern, names.step(survey.series.pattern, name) or 0)
@@ -212,7 +215,8 @@ class Resume:
 
     def _among_earlier_runs(self, folders: Folders, like: Series) -> _Elsewhere | None:
         """Return the newest checkpoint of the latest earlier run with the same training."""
-        run, lineage = self._launching.run, self._launching.lineage
+        run = self._launching.run
+        lineage = self._launching.lineage
         if not lineage or run not in folders[self._members[0]]:
             return None
         for earlier in lineage.earlier:
@@ -255,7 +259,8 @@ class Resume:
             raise _copy_failed(plan, error) from None
 
     def _gather(self, elsewhere: _Elsewhere) -> None:
-        pool, plan = elsewhere.pool, elsewhere.plan
+        pool = elsewhere.pool
+        plan = elsewhere.plan
         for line in resumption.passed_in_words(plan):
             self._reporter.warn(line)
         self._tell_of_copy(plan)

@@ -35,7 +35,7 @@ class Node:
         self.copying = Copying(Series(str(folder), "/out", "step-*", "done"), keys, Start("run", 1, 100, nodes=3))
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.line.settimeout(20)
+        self.line.settimeout(15)
         self.thread = threading.Thread(target=Copier(name, self.copying, self.listener, theirs).run, daemon=True)
         self.thread.start()
         self.news = CopierNews()

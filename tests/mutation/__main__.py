@@ -11,6 +11,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -61,10 +62,12 @@ class MutationRun:
 
         began = time.process_time()
         sys.settrace(trace)
+        threading.settrace(trace)
         try:
             _run(test)
         finally:
             sys.settrace(None)
+            threading.settrace(None)
         self._takes[test] = time.process_time() - began
         for line in lines:
             self._tests_by_line[line].append(test)

@@ -16,7 +16,8 @@ from . import disk, inside
 
 
 def on_node(call: Call, request: OnNode) -> str | None:
-    container, path = request.container, os.path.normpath(request.path)
+    container = request.container
+    path = os.path.normpath(request.path)
     if not container:
         return os.path.normpath(trees.absolute(request.workdir, path))
     if container.name:

@@ -64,7 +64,8 @@ class Books:
 
     def claim(self, epoch: int, node: str) -> str:
         """Return the first node to have claimed the disk in this epoch. A rename never replaces a folder with files."""
-        claim, draft = self.path(f"{_CLAIM}{epoch}"), self.path(f"{_CLAIM}{epoch}-{os.urandom(4).hex()}")
+        claim = self.path(f"{_CLAIM}{epoch}")
+        draft = self.path(f"{_CLAIM}{epoch}-{os.urandom(4).hex()}")
         os.makedirs(os.path.join(draft, node))
         try:
             os.rename(draft, claim)

@@ -45,7 +45,8 @@ def choose(survey: Survey, wish: Wish) -> Choice:
     unusable: list[tuple[Candidate, Flaw]] = []
 
     for candidate in (each for name in reversed(survey.names) for each in review.candidates(name)):
-        manifest, name = candidate.manifest, candidate.manifest.name
+        manifest = candidate.manifest
+        name = candidate.manifest.name
         if not candidate.flaw:
             choice.complete.append(manifest)
         if not _is_wanted(survey, manifest, wish):
@@ -75,7 +76,8 @@ def choose(survey: Survey, wish: Wish) -> Choice:
             choice.passed[name] = "two attempts in a row have failed while loading it"
             choice.given_up.append(name)
         else:
-            choice.manifest, choice.edited = manifest, candidate.edited
+            choice.manifest = manifest
+            choice.edited = candidate.edited
             choice.passed.pop(name, None)
 
     if not choice.manifest:
@@ -97,7 +99,8 @@ def _is_wanted(survey: Survey, manifest: Manifest, wish: Wish) -> bool:
 
 def _differences(survey: Survey, manifest: Manifest, wish: Wish) -> list[str]:
     """Return how the save's training differs. One that `--from` has brought into this training does not."""
-    start, last = wish.start, survey.last_start
+    start = wish.start
+    last = survey.last_start
     if not start.training or manifest.run == start.run:
         return []
     is_base = manifest.id == start.base

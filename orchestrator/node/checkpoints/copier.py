@@ -76,7 +76,8 @@ class Copier:
 
     def _tell(self, **changes: Any) -> None:
         with self._telling, suppress(OSError):
-            news, self._news = self._news, replace(self._news, **changes)
+            news = self._news
+            self._news = replace(self._news, **changes)
             if news != self._news:
                 self._supervisor.send(dumps(self._news))
 
@@ -100,7 +101,8 @@ class Copier:
                 asked = AskCopier(resume=order.attempt, node=self._node)
                 own = from_json(Resumption, self._links.ask_copier(order.members[0], asked))
         except Exception as error:
-            own, refusal = Resumption(), in_words(error)
+            own = Resumption()
+            refusal = in_words(error)
         if order.attempt == self._order.attempt:
             self._resumption = own
             variables = names.variables(self._series.seen_as, self._series.pattern, own.name)
@@ -152,7 +154,9 @@ class Copier:
         except Exception as error:
             self._tell(trouble=f"{self._node}: {in_words(error)}")
         if begin and self._series.folder and order.members[0] == self._node:
-            self._watching = Watching(self._links, self._series, order.members, self._spares(order), begin, self._tell)
+            self._watching = Watching(
+                self._links, self._series, order.members, self._spares(order), begin=begin, tell=self._tell
+            )
         self._tell(begun=order.attempt)
 
     def _stop_watching(self) -> None:

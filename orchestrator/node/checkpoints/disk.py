@@ -57,7 +57,9 @@ def decode_reply(request: Any, reply: Any) -> Any:
 
 def look(series: Series, request: Look) -> Holding:
     books = Books(series)
-    start, all_names, notes = books.start(), listing.checkpoint_names(series), books.notes()
+    start = books.start()
+    all_names = listing.checkpoint_names(series)
+    notes = books.notes()
     with_copies = [save_id for save_id in notes if books.copied_ranks(save_id)]
     recorded_names = names.oldest_first(series.pattern, {*all_names, *(note.name for note in notes.values())})
     wanted = {*recorded_names[-request.newest :], *(notes[key].name for key in with_copies), request.writing}
@@ -140,7 +142,8 @@ def _claim(series: Series, request: Claim) -> str:
 
 
 def _store(series: Series, request: Store) -> None:
-    books, manifest = Books(series), request.manifest
+    books = Books(series)
+    manifest = request.manifest
     note = books.add(manifest)
     if note.revision != manifest.revision or note.checked_revision == manifest.revision:
         return
@@ -164,13 +167,15 @@ def _tidy(series: Series, request: Tidy) -> None:
 
 def _pin(series: Series, request: Pin) -> None:
     books = Books(series)
-    manifest, note = books.manifest(request.id), books.note(request.id)
+    manifest = books.manifest(request.id)
+    note = books.note(request.id)
     if not note or note.rank != request.rank:
         return
     top = os.path.join(series.folder, manifest.name)
     listing.reclaim(series, top)
     room.make_room(series, request.id, 0, is_needed=False)
-    present, copies = listing.files_under(series, top), _copies(series, request.id, note).get(request.rank, {})
+    present = listing.files_under(series, top)
+    copies = _copies(series, request.id, note).get(request.rank, {})
     for path, stamp in manifest.parts[request.rank].items():
         if stamps.is_file(stamp) and stamps.same(present.get(path), stamp) and not stamps.same(copies.get(path), stamp):
             try:
@@ -278,7 +283,9 @@ def _end(series: Series, request: End) -> None:
 def _release(series: Series, request: Release) -> None:
     """A manifest stays for as long as its checkpoint does, since it says which training that is of."""
     books = Books(series)
-    tenant, notes, present = books.tenant(), books.notes(), listing.checkpoint_names(series)
+    tenant = books.tenant()
+    notes = books.notes()
+    present = listing.checkpoint_names(series)
     is_tenant = tenant.run == request.run or not tenant.run  # a later run has taken over the copies that it needs
     for save_id, note in notes.items() if is_tenant else ():
         if note.name in present:

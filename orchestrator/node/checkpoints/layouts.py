@@ -16,7 +16,7 @@ _ZERO_SHARD = re.compile(r"global_step\d+/.*zero_pp_rank_.*optim_states\.pt")
 
 
 class Layout(NamedTuple):
-    """That of a template's framework."""
+    """Says how a template's framework lays out a complete checkpoint."""
 
     marker: str  # rank 0 writes it last
     lacks: Callable[[Collection[str], int], str]  # all nodes' files, the world size -> what is missing

@@ -69,7 +69,8 @@ class Links:
 
         for node in requests:
             in_background(ask_one, node)
-        found, answers = dict(outcomes.get() for _ in requests), Answers()
+        found = dict(outcomes.get() for _ in requests)
+        answers = Answers()
         for node in requests:
             if isinstance(found[node], Exception):
                 answers.errors[node] = in_words(found[node])

@@ -108,7 +108,14 @@ def examine(series: Series, name: str, files: Files) -> Found:
             elif (is_whole := formats.is_whole(place, stamp)) is not None and not names.is_draft(path):
                 (whole if is_whole else torn).append(path)
     is_renamed = not series.container and was_renamed(top, files)  # taking back a container's files looks the same
-    return Found(files, tuple(torn), tuple(whole), tuple(promised), planned_steps, is_renamed)
+    return Found(
+        files,
+        torn=tuple(torn),
+        whole=tuple(whole),
+        promised=tuple(promised),
+        planned_steps=planned_steps,
+        was_renamed=is_renamed,
+    )
 
 
 def was_renamed(top: str, files: Files) -> bool:

@@ -20,7 +20,8 @@ BRIEF_REST = 1.0  # seconds; enough where a save looks just like the one before,
 LONG_REST = 10.0  # longer than most pauses between two files of a save
 _FIRST_REST = 0.3  # for other ranks to begin their parts, where no earlier save tells who has one
 _UNEVEN_REST = 60.0
-_SHRUNK, _SLACK_BYTES = 0.9, 256
+_SHRUNK = 0.9
+_SLACK_BYTES = 256
 
 
 class Flaw(NamedTuple):

@@ -29,7 +29,8 @@ def fits_part(pattern: str, part: str) -> bool:
 
 
 def fits(pattern: str, name: str) -> bool:
-    patterns, parts = pattern.split("/"), name.split("/")
+    patterns = pattern.split("/")
+    parts = name.split("/")
     return len(patterns) == len(parts) and all(map(fits_part, patterns, parts))
 
 

@@ -106,7 +106,8 @@ def move_aside(series: Series, path: str, aside: str) -> None:
 
 def set_pointer(series: Series, path: str, wanted: Pointer | None, aside: str) -> None:
     """Make a pointer say this. Without `aside`, one that the job wrote is left alone."""
-    books, target = Books(series), os.path.join(series.folder, path)
+    books = Books(series)
+    target = os.path.join(series.folder, path)
     present = listing.read_pointer(target)
     if present == wanted or not os.path.isdir(os.path.dirname(target)):
         return
@@ -137,7 +138,8 @@ def is_our_pointer(books: Books, path: str, pointer: Pointer) -> bool:
 def remove_older(series: Series, run: str, oldest_kept: str) -> None:
     """Delete this run's checkpoints that are older than the one named."""
     books = Books(series)
-    start, notes = books.start(), books.notes()
+    start = books.start()
+    notes = books.notes()
     for name in listing.checkpoint_names(series):
         if not names.is_later(series.pattern, oldest_kept, name):
             continue

@@ -46,7 +46,8 @@ def take_survey(
     known: Iterable[Manifest] = (),
 ) -> Survey:
     """Look at every disk. Raises if a member does not answer; another node that does not is left out."""
-    nodes, manifests = list(dict.fromkeys([*members, *others])), list(known)
+    nodes = list(dict.fromkeys([*members, *others]))
+    manifests = list(known)
     holdings: dict[str, Holding] = {}
     for some in [nodes] if manifests else [nodes[:1], nodes[1:]]:  # so that a manifest is not sent by every node
         look = Look(newest, known={manifest.id: manifest.revision for manifest in manifests})

@@ -144,10 +144,12 @@ def _store_manifests(pool: Pool, plan: Plan) -> None:
 
 def lacking(plan: Plan, node: str, rank: int) -> dict[str, int]:
     """Return the paths that the node does not have as `rank` needs them, each with the rank that wrote the file."""
-    manifest, survey = plan.choice.manifest, plan.survey
+    manifest = plan.choice.manifest
+    survey = plan.survey
     assert manifest
     unneeded = layouts.LAYOUTS[survey.series.layout].unneeded if survey.series.layout else "(?!)"
-    present, its_rank = survey.files_at(node, manifest.name), survey.rank_at(node, manifest)
+    present = survey.files_at(node, manifest.name)
+    its_rank = survey.rank_at(node, manifest)
     present_writers = stamps.writers_for(manifest.parts, its_rank) if its_rank is not None else {}
 
     found = {}
@@ -180,15 +182,18 @@ def to_fetch(plan: Plan, ranks: Mapping[str, int]) -> dict[str, list[FileToFetch
             place = names.in_place(original.name, path)
             if holder.is_copy:
                 place = names.in_books(original.id, original.name, writer, path)
+            stamp = manifest.parts[writer][path]
             follows = last_taker.get((writer, path), "")
-            found[node].append(FileToFetch(writer, path, manifest.parts[writer][path], holder.node, place, follows))
+            found[node].append(FileToFetch(writer, path, stamp, holder=holder.node, place=place, follows=follows))
             last_taker[writer, path] = node
     return {node: files for node, files in found.items() if files}
 
 
 def deliver(pool: Pool, plan: Plan, ranks: Mapping[str, int]) -> None:
     """Give each of these nodes the checkpoint, as its rank is to have it."""
-    manifest, survey, epoch = plan.choice.manifest, plan.survey, plan.start.epoch
+    manifest = plan.choice.manifest
+    survey = plan.survey
+    epoch = plan.start.epoch
     assert manifest
     paths = {node: sorted(lacking(plan, node, rank)) for node, rank in ranks.items()}
     in_need = [node for node in ranks if paths[node]]
@@ -217,7 +222,8 @@ def _only_in_copies(plan: Plan) -> tuple[str, ...]:
 
 def _pointers(plan: Plan) -> dict[str, Pointer | None]:
     """Return what each pointer must say, so that a trainer which reads it follows the choice on every node."""
-    series, manifest = plan.survey.series, plan.choice.manifest
+    series = plan.survey.series
+    manifest = plan.choice.manifest
     models = dict(manifest.pointers) if manifest else {}
     wanted: dict[str, Pointer | None] = {}
     for node in plan.survey.members:
@@ -247,7 +253,8 @@ def passed_in_words(plan: Plan) -> list[str]:
 
 def aside_in_words(plan: Plan) -> list[str]:
     """Return what is moved aside, and what the user has changed."""
-    survey, manifest = plan.survey, plan.choice.manifest
+    survey = plan.survey
+    manifest = plan.choice.manifest
     moved = list(plan.abandoned)
     wanted = _pointers(plan)
     for rank, node in enumerate(survey.members):

@@ -153,7 +153,8 @@ class Review:
         save.is_followed = bool(parts) and all(any(other in disks[rank].found for other in later) for rank in parts)
 
         if before := self._recorded_before(name, start):
-            save.before, save.markers_before = looks.shape_of(before.parts), before.markers
+            save.before = looks.shape_of(before.parts)
+            save.markers_before = before.markers
         elif self._watched:
             shapes = self._watched.shapes
             earlier = names.oldest_first(pattern, [other for other in shapes if names.is_later(pattern, name, other)])
@@ -238,11 +239,14 @@ class Review:
         changes = []
         seen: list[tuple[int, Files]] = []
         for node, holding in self._survey.holdings.items():
-            found, note = holding.found.get(manifest.name), holding.notes.get(manifest.id)
+            found = holding.found.get(manifest.name)
+            note = holding.notes.get(manifest.id)
             if note and note.rank is not None and note.checked_revision == manifest.revision:
-                rank, is_checked = note.rank, True
+                rank = note.rank
+                is_checked = True
             elif holding.start and holding.start.epoch == manifest.epoch and not self._has_another(node, manifest):
-                rank, is_checked = holding.start.rank, False  # it may have begun its part only after the recording
+                rank = holding.start.rank  # it may have begun its part only after the recording
+                is_checked = False
             else:
                 continue
             if not found or (rank, found.files) in seen:
@@ -274,7 +278,8 @@ class Review:
             return None
         starts = {change.node: self._survey.holdings[change.node].start or Start() for change in changes}
         start = max(starts.values(), key=lambda each: each.epoch)
-        parts, writers = {}, {}
+        parts = {}
+        writers = {}
         for node in [node for node in starts if starts[node].epoch == start.epoch]:
             found = self._survey.holdings[node].found[manifest.name]
             renewed = {change.path for change in changes if change.node == node}
@@ -288,9 +293,12 @@ class Review:
         if new_files < old_files:
             return None
         if manifest.parts.keys() == parts.keys():
-            save.before, save.markers_before = looks.shape_of(manifest.parts), manifest.markers
+            save.before = looks.shape_of(manifest.parts)
+            save.markers_before = manifest.markers
         if save.pointed_at:  # it may be the old save's pointer, which proves nothing of this one
-            save.pointed_at, save.awaits_pointer, save.markers_before = 0, False, 0
+            save.pointed_at = 0
+            save.awaits_pointer = False
+            save.markers_before = 0
         return Candidate(again, looks.judge(self._series, save))
 
     def _is_growth(self, manifest: Manifest, change: _Change) -> bool:

@@ -12,7 +12,8 @@ from . import names, stamps
 from .books import Books
 
 MOST_SAVES = 3  # the last two that were safe, and one on its way
-_MARGIN_SHARE, _LARGEST_MARGIN = 0.02, 1 << 30  # of the disk, for the job's other files
+_MARGIN_SHARE = 0.02  # of the disk, for the job's other files
+_LARGEST_MARGIN = 1 << 30
 
 
 def free_and_total(folder: str) -> tuple[int, int]:
@@ -56,7 +57,8 @@ def give_way(series: Series) -> None:
 
 def _reserve(series: Series, books: Books, saves: int) -> int:
     """Return the room that the job needs here for so many saves."""
-    start, part = books.start(), 0
+    start = books.start()
+    part = 0
     if start and start.epoch == books.tenant().epoch:
         notes = books.notes()
         for save_id in sorted(notes, key=lambda key: names.order(series.pattern, notes[key].name))[-2:]:

@@ -11,7 +11,10 @@ from contextlib import suppress
 
 from ..protocol.checkpoints import Training
 
-COMMAND, CODE, TEMPLATE, ENV = "the command", "the code or synced data", "the template", "env."
+COMMAND = "the command"
+CODE = "the code or synced data"
+TEMPLATE = "the template"
+ENV = "env."
 ON_NODE = " on "  # in the name of a variable that differs from node to node
 _RATE = re.compile(r"(?i)learning.?rate|(^|[^a-z])lr($|[^a-z])")
 _LIMITS = ("max_steps", "train_iters", "num_train_epochs", "max_epochs")
@@ -23,7 +26,7 @@ _BATCH_PARTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "m
 
 
 def essentials(values: Training) -> dict[str, str]:
-    """Where the global batch is given, it does not matter how it is cut up."""
+    """Return the parameters that change the weights. How a given global batch is cut up does not."""
     parts = _BATCH_PARTS if "global_batch_size" in values else ()
     return {name: value for name, value in values.items() if not _HARMLESS.fullmatch(name) and name not in parts}
 
@@ -73,7 +76,8 @@ def _in_words(name: str, before: Training, now: Training) -> str:
         old, new = (each.get(name, "").split() for each in (before, now))
         edits = [each for each in difflib.SequenceMatcher(a=old, b=new).get_opcodes() if each[0] != "equal"]
         _, first, last, new_first, new_last = edits[0] if edits else ("", 0, 0, 0, 0)
-        had, has = " ".join(old[max(0, first - 1) : last]), " ".join(new[max(0, new_first - 1) : new_last])
+        had = " ".join(old[max(0, first - 1) : last])
+        has = " ".join(new[max(0, new_first - 1) : new_last])
         return f"the command had `{had[:100]}`, and has `{has[:100]}`"
     return f"{name} was {before.get(name, 'unset')}, and is {now.get(name, 'unset')}"
 
@@ -88,7 +92,8 @@ def is_finished(step: int, planned_steps: int, before: Training, now: Training) 
 
 
 def _is_raised(name: str, before: Training, now: Training) -> bool:
-    old, new = _number(before.get(name)), _number(now.get(name))
+    old = _number(before.get(name))
+    new = _number(now.get(name))
     if name not in _LIMITS or old == new:
         return False
     # One that is set or taken away may be either: the checkpoint's step then says whether anything is left.

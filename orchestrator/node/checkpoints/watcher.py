@@ -168,7 +168,8 @@ class Watcher:
     def _tidy_up(self) -> None:
         if not self._complete or self._complete[0].epoch != self._epoch:
             return
-        newest, keep = self._complete[0], self._series.keep
+        newest = self._complete[0]
+        keep = self._series.keep
         beside = {
             pointers.path_beside(newest.name, file_name): pointers.turned_to(self._series, model, newest.name)
             for file_name, model in newest.pointers.items()
@@ -184,7 +185,8 @@ class Watcher:
 
     def take_in_spares(self) -> None:
         """Ask the spares to hold copies. One that shares a member's disk, or serves another run, is left out."""
-        asked, self._newcomers = self._newcomers, []
+        asked = self._newcomers
+        self._newcomers = []
         looked = self._pool.ask(dict.fromkeys(asked, Look(1, {each.id: each.revision for each in self._known})))
         self._newcomers += looked.errors
         for node, holding in looked.replies.items():
@@ -204,7 +206,8 @@ class Watcher:
         """True if `secure` has nothing to do."""
         if not self._complete:
             return True
-        newest, safe = self._complete[0], self.safe
+        newest = self._complete[0]
+        safe = self.safe
         is_safe = safe is not None and safe.path == f"{self._series.seen_as}/{newest.name}"
         return is_safe and self._settled == (newest.id, newest.revision)
 
@@ -212,7 +215,8 @@ class Watcher:
         """Get the newest save onto two disks. Raises NodeFailed if that fails."""
         if self.is_secured:
             return
-        manifest, disks = self._complete[0], [*self._writers, *self._spares]
+        manifest = self._complete[0]
+        disks = [*self._writers, *self._spares]
         self._pool.ask(dict.fromkeys(disks, Store(self._epoch, manifest)))
         pins = {node: rank for node, rank in self._writers.items() if rank in manifest.parts}
         self._pool.ask({node: Pin(self._epoch, manifest.id, rank, len(disks) > 1) for node, rank in pins.items()})

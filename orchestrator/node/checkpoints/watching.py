@@ -15,7 +15,9 @@ from .links import in_words
 from .pool import Pool
 from .watcher import Watcher
 
-_LOOK_EVERY, _LOOK_A_DISK, _SLOWEST_LOOK = 0.5, 0.05, 60.0
+_LOOK_EVERY = 0.5
+_LOOK_A_DISK = 0.05
+_SLOWEST_LOOK = 60.0
 _AFTER_TROUBLE = 3.0
 _SPARES_EVERY = 10.0
 _TRIES_AT_THE_END = 2
@@ -113,13 +115,15 @@ class Watching:
 
     def _search_for_strays(self) -> None:
         """Warn if the job saves where `path` does not look. One sight is not enough, as it may be of a draft."""
-        now, series = time.monotonic(), self._series
+        now = time.monotonic()
+        series = self._series
         if self._watcher.has_seen_save:
             self._stray_warning = ""
         elif now >= self._next_search and not self._stray_warning:
             self._next_search = now + min((now - self._began) / 20, _SLOWEST_LOOK)
             start = Books(series).start()
-            earlier, self._stray = self._stray, strays.find(series, start.began_ns) if start else ""
+            earlier = self._stray
+            self._stray = strays.find(series, start.began_ns) if start else ""
             if self._stray and earlier:
                 shown = os.path.normpath(os.path.join(series.seen_as, os.path.relpath(self._stray, series.folder)))
                 self._stray_warning = (
