@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from shlex import quote
 from typing import Any
 
 from orchestrator.errors import InputError, NodeError
@@ -112,7 +113,15 @@ def of_spares(spares: Fleet, job: Job, folders: Folders, model: Copying) -> dict
     """Return what each spare's copier needs, after the model of a member's."""
     first = Resumption(name=model.first.name)
     found = locate(spares, job, folders, model.series)
+    make_in_container(spares, job, found)
     return {node: replace(model, series=series, first=first) for node, series in found.items()}
+
+
+def make_in_container(fleet: Fleet, job: Job, series: Mapping[str, Series]) -> None:
+    """Have the job's container make the folder, since the login may be unable to write to a volume's top."""
+    if job.container:
+        scripts = {node: f"mkdir -p -- {quote(each.seen_as)}" for node, each in series.items()}
+        fleet.each(lambda session: disks.run(session, job, scripts[session.name], session.node.workdir))
 
 
 def require_volume(fleet: Fleet, job: Job, folders: Folders, key: str) -> None:

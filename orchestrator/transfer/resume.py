@@ -246,7 +246,7 @@ class Resume:
             fix = "Put it in a volume that the login can write."
             self._reporter.warn(f"{series.seen_as} is only inside the container, so no checkpoint is copied", fix)
         try:
-            owners = resumption.claim(self._pool, self._members, self._start)
+            owners = self._claim(self._pool, self._start)
         except NodeFailed as error:
             if plan.abandoned or (plan.name and self._lacking_nodes(plan)):
                 raise _copy_failed(plan, error) from None
@@ -268,11 +268,17 @@ class Resume:
             return
         try:
             with self._reporter.phase("Copying the checkpoint"):
-                owners = resumption.claim(pool, self._members, plan.start)
+                owners = self._claim(pool, plan.start)
                 resumption.deliver(pool, plan, {node: rank for rank, node in enumerate(owners) if owners[node] == node})
         except NodeFailed as error:
             raise _copy_failed(plan, error) from None
         pool.ask(dict.fromkeys(self._members, Release(plan.start.run)))
+
+    def _claim(self, pool: FleetPool, start: Start) -> dict[str, str]:
+        with suppress(NodeFailed):
+            return resumption.claim(pool, self._members, start)
+        checkpoints.make_in_container(self._fleet, self._job, pool.series)
+        return resumption.claim(pool, self._members, start)
 
     def _lacking_nodes(self, plan: resumption.Plan) -> list[str]:
         return [node for rank, node in enumerate(self._members) if resumption.lacking(plan, node, rank)]

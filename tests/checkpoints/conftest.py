@@ -1,8 +1,17 @@
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from tests.checkpoints.cluster import Cluster, simulated
+
+
+@pytest.fixture
+def tmp_path():
+    """In place of pytest's own, which needs the reports that `make mutate` does not make."""
+    with tempfile.TemporaryDirectory(prefix="orch-checkpoints-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

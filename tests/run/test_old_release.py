@@ -143,3 +143,21 @@ def test_an_old_background_controller_starts_nothing_after_down(make_cluster, ol
         os.kill(background, signal.SIGCONT)
     wait_until_clean(cluster, cluster.controller)
     assert [path for host in cluster for path in host.home.glob("attempt-*")] == begun
+
+
+SAVING = """[ -z "$ORCH_CHECKPOINT" ] || exec echo "rank $NODE_RANK loads" $(cat "$ORCH_CHECKPOINT/optimizer")
+mkdir -p out/step-10; echo "of rank $NODE_RANK" >out/step-10/optimizer; touch out/step-10/done; sleep 600"""
+
+
+def test_an_old_runs_checkpoint_resumes_from_its_copy(make_cluster, old_up):
+    cluster = make_cluster(2)
+    run = old_up(cluster, command=SAVING, checkpoints={"path": "out/step-*", "done": "done"})
+    wait_for(
+        lambda: all(list(host.home.glob("out/.orch-sync-copies/step-10/[01]/*/optimizer"))[1:] for host in cluster)
+    )
+    cluster.orch("down").expect()
+    [listed] = cluster.orch("checkpoints", run, "--json").expect().json()["checkpoints"]
+    assert (listed["name"], listed["kept"]) == ("step-10", "copied")
+    cluster[0].run("rm -r out")
+    output = cluster.orch("up").expect().stdout
+    assert "rank 0 loads of rank 0" in output and "rank 1 loads of rank 1" in output
