@@ -45,11 +45,11 @@ def lose_rank_0(cluster):
     wait_for(lambda: not cluster.controller.processes(), what="no controller to be alive")
     cluster["gpu01"].kill()
     shutil.rmtree(cluster["gpu01"].home)
-    wait_for(lambda: not cluster.processes(), timeout=PATIENCE, what="the nodes to end the run")
+    wait_for(lambda: not cluster.processes(), timeout=300, what="the nodes to end the run")
 
 
 def write_training(cluster, framework, script, checkpoints, *, template=None, env=()):
-    """With no template, torchrun starts the script. No job has a `done`: orch must know these layouts."""
+    """Writes a job that has no `done`, so orch must know the layout. With no template, torchrun starts the script."""
     files = {name: (TRAINERS / name).read_text() for name in (script, "witness.py")}
     write_job(
         cluster,

@@ -12,8 +12,10 @@ class Autoencoder(lightning.LightningModule):
         super().__init__()
         self.layers = witness.small_model()
 
-    def training_step(self, inputs, index):
+    def training_step(self, unused_batch, index):
         witness.begin_step(self.global_step + 1)
+        # Lightning's own shuffling is not repeated on resuming, so the inputs go by the step.
+        inputs = witness.batch(self.global_step + 1)
         return (self.layers(inputs) - inputs).square().mean()
 
     def configure_optimizers(self):
@@ -21,7 +23,7 @@ class Autoencoder(lightning.LightningModule):
 
 
 model = Autoencoder()
-one_epoch = torch.utils.data.DataLoader(torch.randn(8 * witness.SAVE_STEPS, 8), batch_size=4)  # for two ranks
+one_epoch = torch.utils.data.DataLoader(range(2 * witness.SAVE_STEPS))  # for two ranks
 trainer = lightning.Trainer(
     accelerator="cpu", strategy="ddp", devices=1, num_nodes=2, max_steps=witness.STEPS, enable_progress_bar=False
 )
