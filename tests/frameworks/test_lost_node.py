@@ -111,3 +111,6 @@ def test_deepspeed_following_its_pointer_file(pool, stage):
 def test_asynchronous_distributed_checkpoints(pool):
     write_training(pool, "deepspeed", "train_dcp.py", "out/step-*")  # any environment with PyTorch will do
     assert_ends_with_the_same_weights(pool)
+    pool.orch("fetch", f"out/step-{LAST_STEP}/", "--merge", "--node", "gpu[02-03]", "--out", "merged").expect(0)
+    merged = {path.name for path in (pool.cwd / "merged").iterdir() if path.is_file()}
+    assert merged == {".metadata", "__0_0.distcp", "__1_0.distcp"}
