@@ -187,7 +187,7 @@ class Cluster:
         """Let time pass, and the copiers look once."""
         self.pass_time(after)
         for node in self.folders.keys() - self.away:
-            disk.show_life(self.series[node], self.start.epoch, is_job_running=node in self.members)
+            disk.show_life(self.series[node], node, self.start.epoch, is_job_running=node in self.members)
         self.watcher.record(self.now / SECOND)
 
     def secure(self, rest=0.5):

@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.errors import NotReady
 from orchestrator.node.protocol import Refusal
+from orchestrator.node.protocol.checkpoints import End
 from tests.checkpoints.cluster import SECOND
 from tests.checkpoints.savers import content
 
@@ -407,3 +408,115 @@ def test_the_last_releases_record_of_the_training_still_counts(disks):
         cluster.write(node, ".orch-training.json", json.dumps({"format": 1, "training": {"learning_rate": "0.1"}}))
     with pytest.raises(NotReady, match="learning_rate was 0.1"):
         cluster.up()
+
+
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_the_success_of_every_node_finishes_a_save(disks, has_failed):
+    cluster = disks(done="")
+    cluster.save("step-1", ["w"])
+    cluster.ask({"a": End(succeeded=True), "b": End(succeeded=not has_failed)})
+    assert cluster.secure(rest=0) == (None if has_failed else "step-1")
+    assert cluster.secure(rest=99) == (None if has_failed else "step-1")
+
+
+def test_an_earlier_attempt_of_the_run_shows_who_writes(disks):
+    cluster = disks()
+    cluster.save("step-1", ["a", "done"], ["b"])
+    after_crash(cluster)
+    cluster.save("step-2", ["a", "done"])
+    assert after_crash(cluster) == "step-1" and "some node's part of it is missing" in cluster.said
+
+
+def test_a_file_that_was_damaged_between_runs_is_no_repair(disks):
+    cluster = disks()
+    cluster.save("step-1", {"w.pt": content("w", ""), "done": ""})
+    cluster.secure()
+    cluster.end()
+    cluster.write("a", "step-1/w.pt", content("w", "")[:-9])
+    assert cluster.up() == "step-1" and cluster.contents("a", "step-1")["w.pt"] == content("w", "")
+
+
+def test_an_older_file_that_the_user_puts_in_place_wins(disks):
+    cluster = disks()
+    cluster.save("step-1", {"w": "good", "done": ""})
+    cluster.save("step-2", {"w": "nan!", "done": ""})
+    cluster.secure()
+    cluster.end()
+    os.rename(f"{cluster.folders['a']}/step-1/w", f"{cluster.folders['a']}/step-2/w")
+    assert cluster.up() == "step-2" and cluster.contents("b", "step-2")["w"] == b"good"
+
+
+def test_a_repair_of_an_earlier_releases_checkpoint_wins(disks):
+    cluster = disks(starts=False)
+    write_old_books(cluster)
+    cluster.write("b", "step-1/w", "fix")
+    assert cluster.up() == "step-1"
+    assert [cluster.contents(node, "step-1")["w"] for node in "ab"] == [b"zero", b"fix"]
+
+
+def test_two_attempts_saves_of_one_name_are_never_mixed(disks):
+    cluster = disks("abc", members="ab")
+    cluster.save("step-1", {"w0": "old", "extra": "old", "done": ""}, {"w1": "old"})
+    cluster.end()
+    cluster.away, cluster.members = {"a"}, ["c", "b"]
+    assert cluster.up(fresh=True) == ""
+    cluster.save("step-1", {"w0": "new", "done": ""}, {"w1": "new"})
+    cluster.end()
+    cluster.away, cluster.members = set(), ["a", "b"]
+    assert cluster.restart() == "step-1" and "passed over" not in cluster.said
+    assert cluster.contents("a", "step-1") == {"w0": b"new", "w1": b"new", "done": b""}
+    assert aside(cluster) == {"step-1/w0": "old", "step-1/extra": "old", "step-1/done": ""}
+
+
+def test_a_spare_keeps_its_copies_over_a_restart_but_not_those_that_are_given_up(disks):
+    cluster = disks("abc", members="ab")
+    for step in (1, 2):
+        cluster.save(f"step-{step}", ["w", "done"])
+        cluster.secure()
+    cluster.end()
+    cluster.restart(rejected="step-2")
+    assert [path.rpartition("/")[2] for path in glob(f"{cluster.folders['c']}/.orch-sync-copies/*/0/*")] == ["step-1"]
+
+
+TRAINER = {"trainer_state.json": '{"max_steps": 2}', "model.safetensors": BIG}
+
+
+def test_a_template_takes_the_longer_of_two_weights_that_the_user_brought(disks):
+    cluster = disks(done="", layout="trainer", starts=False)
+    cluster.save("step-1", {"model.safetensors": STUMP, "rng_state_0.pth": "r"}, TRAINER)
+    assert cluster.up() == "step-1" and cluster.contents("a", "step-1")["model.safetensors"] == BIG.encode()
+
+
+@pytest.mark.parametrize("is_brought", [True, False])
+def test_a_template_starts_over_only_beside_half_a_save_of_its_own(disks, is_brought):
+    cluster = disks(done="", layout="trainer", starts=not is_brought)
+    cluster.save("step-1", {"model.safetensors": BIG})
+    if is_brought:
+        with pytest.raises(NotReady, match="no complete checkpoint"):
+            cluster.up()
+    else:
+        assert after_crash(cluster) == ""
+
+
+def test_a_templates_final_weights_are_work_too(disks):
+    cluster = disks(done="", layout="trainer", starts=False)
+    cluster.write("a", "model.safetensors", "final")
+    with pytest.raises(NotReady, match="holds a trained model"):
+        cluster.up()
+    assert cluster.up(fresh=True) == "" and aside(cluster) == {"model.safetensors": "final"}
+
+
+def test_megatrons_weights_for_export_do_not_travel(disks):
+    cluster = disks(done="", layout="megatron")
+    cluster.save("step-1", ["iter_1/.metadata", "model.safetensors", "latest_checkpointed_iteration.txt"])
+    assert after_crash(cluster) == "step-1"
+    assert ["model.safetensors" in cluster.contents(node, "step-1") for node in "ab"] == [True, False]
+
+
+def test_a_long_list_is_cut(disks):
+    cluster = disks()
+    cluster.save("step-1", ["w", "done"])
+    for step in range(2, 7):
+        cluster.save(f"step-{step}", ["w"])
+    after_crash(cluster)
+    assert cluster.said.count("is passed over") == 3 and cluster.said.endswith(": step-2, step-3, step-4 and 2 more")

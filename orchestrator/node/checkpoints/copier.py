@@ -26,6 +26,7 @@ from .watching import Watching, pause_between_looks
 
 _ORDER_PATIENCE = 600.0  # for its own supervisor to tell of an attempt that another node's has told of
 _PULSE = 0.5
+_SLOWEST_PULSE = 2.0  # where the books are large, or their disk is slow
 _LINGER = 3.0  # after the run, a copier that rank 0's has not asked for so long leaves
 
 
@@ -166,11 +167,14 @@ class Copier:
         self._tell(checkpoint=None, trouble="", warning="")
 
     def _show_life(self) -> None:
+        pause = _PULSE
         while self._series.folder:
-            time.sleep(_PULSE)
+            time.sleep(pause)
+            began = time.monotonic()
             epoch = self._links.epoch
             with suppress(OSError, Refusal):
-                disk.show_life(self._series, epoch, is_job_running=epoch == self._job_epoch)
+                disk.show_life(self._series, self._node, epoch, is_job_running=epoch == self._job_epoch)
+            pause = min(max(_PULSE, 10 * (time.monotonic() - began)), _SLOWEST_PULSE)
 
     # After the run.
 

@@ -115,11 +115,12 @@ def _copies(series: Series, save_id: str, note: Note) -> dict[int, Files]:
     return {rank: listing.files_under(series, top) for rank, top in tops.items()}
 
 
-def show_life(series: Series, epoch: int, is_job_running: bool) -> None:
+def show_life(series: Series, node: str, epoch: int, is_job_running: bool) -> None:
     """Note that the tenant is still there, and make way for its job. A copier does this every second or so."""
     books = Books(series)
     with _changing:
-        if books.tenant().epoch == epoch:
+        tenant = books.tenant()
+        if (tenant.epoch, tenant.node) == (epoch, node):  # of the nodes that share a disk, one is enough
             room.give_way(series)
             touch(books.path("tenant-alive"))
             if is_job_running:

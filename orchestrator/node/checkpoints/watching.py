@@ -79,7 +79,7 @@ class Watching:
             began = time.monotonic()
             self._record()
             self._may_secure.set()
-            pause = min(max(self._pause, 5 * (time.monotonic() - began)), 2 * self._pause)
+            pause = min(max(self._pause, 5 * (time.monotonic() - began)), 2 * self._pause + 2.0)
             self._may_record.wait(pause)
             self._may_record.clear()
 
