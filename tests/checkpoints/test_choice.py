@@ -520,3 +520,43 @@ def test_a_long_list_is_cut(disks):
         cluster.save(f"step-{step}", ["w"])
     after_crash(cluster)
     assert cluster.said.count("is passed over") == 3 and cluster.said.endswith(": step-2, step-3, step-4 and 2 more")
+
+
+def test_a_file_of_unknown_origin_is_no_ranks_though_its_stamp_fits(disks):
+    cluster = disks("abc", members="ab")
+    cluster.save("step-1", {"w": "zero", "done": ""}, {"w": "one!"})
+    cluster.write("c", "step-1/w", "one!")
+    cluster.look(), cluster.look()
+    cluster.end()
+    cluster.lose_disk("a")
+    with pytest.raises(Refusal, match="rank 0's"):
+        cluster.restart()
+
+
+def test_ranks_that_have_their_files_get_nothing_copied_or_moved(disks):
+    cluster = disks()
+    cluster.save("step-1", {"w": "zero", "done": ""}, {"w": "one!", "done": ""})
+    cluster.secure()
+    after_crash(cluster)
+    assert cluster.said == f"Resuming from {cluster.first.seen_as}/step-1"
+
+
+def test_a_save_is_not_compared_with_a_later_one_on_record(disks):
+    cluster = disks()
+    cluster.save("step-2", ["a", "done"], ["b"])
+    cluster.secure()
+    cluster.save("step-1", ["a", "done"])
+    assert after_crash(cluster) == "step-2" and cluster.resumption.has_older
+
+
+def test_from_another_folder_moves_all_of_the_folders_own_work_aside(disks):
+    old = disks(folder="old")
+    old.save("step-7", ["w", "done"])
+    old.end(succeeded=True)
+    new = disks(folder="new")
+    new.save("step-3", {"w": "own", "done": ""})
+    new.secure()
+    new.end()
+    new.now = max(new.now, old.now)
+    assert new.up(origin=("run1", "", old)) == "step-7" and aside(new)["step-3/w"] == "own"
+    assert after_crash(new) == "step-7" and not new.resumption.has_older

@@ -38,6 +38,7 @@ CASES = [
     ("down {failed}", r"failed after"),
     ("restart {failed}", r"attempt \d"),
     ("fetch model.txt {succeeded}", r"gpu\[01-02\]  1 file"),
+    ("checkpoints {succeeded}", r"has no checkpoints"),
     ("runs", r"^\w{8}  a-fine-tune-with-a-long-name  running"),
     ("clean --all --dry-run", r"^kept \w{8} .*it is live$"),
     ("why {failed}", r"^Fix: "),

@@ -77,7 +77,7 @@ def test_rank_0s_checkpoint_is_copied_to_the_node_that_lacks_it(disks):
     assert seen[1]["--resume_from_checkpoint"] == f"{disks.folders[1]}/out/checkpoint-2"
     arrived = {path.name: path.read_text() for path in disks.folders[1].glob("out/check*/*")}
     assert arrived == {**WHOLE, **RANK_1, "rng_state_0.pth": "rank 0"}
-    assert disks.heard.notes[0].startswith("Copying checkpoint-2 from n1 to n2")
+    assert disks.heard.notes[0].startswith("Copying checkpoint-2 among n[1-2]")
     disks.prepare(job(), 3)
     assert len([note for note in disks.heard.notes if "Copying" in note]) == 1
 
