@@ -129,9 +129,7 @@ def _lost(attempt: Attempt, reports: Reports, lost: list[str]) -> Verdict:
     evidence = [f"{fold(witnesses)} stopped hearing its heartbeat"] if witnesses else []
     stopped_by = [report.cause.kind for report in reports.values() if report.cause and not report.lost]
     if Reason.LOST in stopped_by and (limit := attempt.run.cluster.job.peer_timeout):
-        leased = any(report.leased for report in reports.values())
-        what = "there was no proof that it lived" if leased else "no node within reach wrote output"
-        evidence.append(f"{what} for {duration(limit)} (peer_timeout)")
+        evidence += _wait_for_lost_node(name, reports, limit)
     blameless = False
     if state.rebooted:
         cause, fix = "the node rebooted", "`journalctl -k -b -1` there shows the kernel's last words before that."
@@ -159,6 +157,14 @@ def _lost(attempt: Attempt, reports: Reports, lost: list[str]) -> Verdict:
         cause += f" ({fold(lost[1:])} too)"
     victims = [other for other in reports if other not in lost]
     return Verdict(name, None, cause, evidence, fix, LOST, victims, blameless=blameless)
+
+
+def _wait_for_lost_node(name: str, reports: Reports, peer_timeout: float) -> list[str]:
+    """Say how long the others waited. A spare, or news of a reboot, cuts `peer_timeout` short."""
+    if not any(report.leased for report in reports.values()):
+        return [f"no node within reach wrote output for {duration(peer_timeout)} (peer_timeout)"]
+    silences = [report.heard_at_stop[name] for report in reports.values() if name in report.heard_at_stop]
+    return [f"there was no proof that it lived for {duration(max(silences))}"] if silences else []
 
 
 def _evidence(attempt: Attempt, reports: Reports, lost: list[str]) -> Iterator[NodeEvidence]:

@@ -1,6 +1,7 @@
 """What commands say of a run that has restarted, on its own machine and on another."""
 
 import json
+import re
 import shutil
 import tempfile
 
@@ -119,3 +120,14 @@ def test_the_first_command_after_a_spare_has_stepped_in_unseen_knows_of_it(make_
     assert first_look("ssh", "gpu03", "--", "printenv", "NODE_RANK").strip() == "0"
     first_look("fetch", "result", "--out", "got")
     assert (cluster.cwd / "got/gpu03/result").read_text() == "rank 0\n"
+
+
+def test_why_tells_how_long_a_node_was_silent_where_a_spare_cut_peer_timeout_short(make_cluster):
+    cluster = make_cluster(3)
+    with_spares(cluster, 1, command=PLACE, restarts=1, peer_timeout="30s")
+    cluster.orch("up", "-d", env={"ORCH_TEST_TIME_SCALE": "0.15"}).expect()
+    wait_for(lambda: status(cluster)["spares"])
+    power_off(cluster, "gpu02")
+    place(cluster["gpu03"], 2)
+    (seconds,) = re.findall(r"no proof that it lived for ([\d.]+)s", cluster.orch("why", "--attempt", "1").stdout)
+    assert 8 < float(seconds) < 25
