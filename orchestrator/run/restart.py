@@ -63,6 +63,8 @@ def _refuse_in_advance(run: Run, seen: Outcomes[Holdings], force: bool) -> None:
     stand_ins = recovery.replacements(members, run.spares, seen.results, ())
     if missing := [seen.errors[name] for name in members if name in seen.errors and name not in stand_ins]:
         raise NotReady("some nodes cannot be reached", "Add a node with `spare: true` to stand in.", missing)
+    if not force and fencing.unmarked([*members, *run.spares], len(members), seen.results, generation=0):
+        raise NotReady("an earlier attempt may still be running", _FORCE, seen.errors.values())
 
 
 def _outwait(run: Run, answers: Outcomes[Holdings], generation: int, contact: Contact) -> None:

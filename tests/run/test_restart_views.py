@@ -131,3 +131,14 @@ def test_why_tells_how_long_a_node_was_silent_where_a_spare_cut_peer_timeout_sho
     place(cluster["gpu03"], 2)
     (seconds,) = re.findall(r"no proof that it lived for ([\d.]+)s", cluster.orch("why", "--attempt", "1").stdout)
     assert 8 < float(seconds) < 25
+
+
+def test_a_restart_that_too_many_absent_nodes_forbid_does_not_stop_the_run(make_cluster):
+    cluster = make_cluster(4)
+    with_spares(cluster, 2, command=PLACE, restarts=1)
+    cluster.orch("up", "-d").expect()
+    wait_for(lambda: len(status(cluster)["spares"]) == 2)
+    for name in ("gpu03", "gpu04"):
+        power_off(cluster, name)
+    assert "may still be running" in cluster.orch("restart", "-d").expect(3).stderr
+    assert status(cluster)["state"] == "running"
