@@ -155,6 +155,7 @@ class Control:
         self._sweeping: set[str] = set()
         self._rejoin_at: dict[str, float] = {}  # infinite while it is being done
         self._rejoin_failures: dict[str, int] = {}
+        self._last_rejoined_in: dict[str, int] = {}  # the attempt, for nodes that had given up waiting
         self._actions: list[ControlAction] = []
 
     def follow(self, number: int, reports: states.Reports, spares: list[str], now: float, is_new: bool) -> None:
@@ -363,6 +364,8 @@ class Control:
         for name in self._without_supervisor():
             if now >= self._rejoin_at.get(name, -inf):
                 self._rejoin_at[name] = inf
+                if self.standings[name].ending:
+                    self._last_rejoined_in[name] = self.number
                 self._actions.append(Rejoin(name, missed_attempt=max(self.number, self.standing.attempt)))
 
     def _break_tie(self, now: float) -> None:
@@ -391,9 +394,16 @@ class Control:
             # A job may outlive its supervisor. It is left alone for as long as the attempt goes on.
             may_be_training = report is not None and not report.over and self.phase in (Phase.WATCHING, Phase.SWEEPING)
             has_left = told.ending is not None and told.ending.result is not Result.UNKNOWN
+            if told.ending and self._has_waited_twice(name):
+                continue
             if (told.is_frozen or not told.is_live) and not may_be_training and not has_left:
                 found.append(name)
         return found
+
+    def _has_waited_twice(self, name: str) -> bool:
+        """True for a node that was taken back once after it gave up, while a member still does not answer."""
+        is_member_away = any(member in self._missed for member in self.view.reports)
+        return is_member_away and self._last_rejoined_in.get(name) == self.number
 
     def _directory(self) -> Directory:
         assert self._ownership
