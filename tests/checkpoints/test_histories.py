@@ -9,3 +9,8 @@ _BATCH = 5
 def test_no_history_breaks_a_promise(first):
     for seed in range(first, first + _BATCH):
         play(seed)
+
+
+@pytest.mark.parametrize("seed", [105, 120, 424, 477, 2517])
+def test_a_history_that_once_broke_a_promise(seed):
+    play(seed)

@@ -23,6 +23,7 @@ from tests.mutation import mutants
 from tests.mutation.mutants import Mutant
 
 _REQUIRED_SHARE = 0.9
+_LONGEST_WAIT = 30.0  # seconds; a test that waits for ever uses no CPU time
 _SLOWER_AT_MOST = 5  # a test that takes so many times its usual CPU time, and a second more, has found an endless loop
 
 
@@ -78,6 +79,7 @@ class MutationRun:
         if child:
             return os.waitpid(child, 0)[1] == 0
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             mutant.plant()
         except Exception as error:
             print(f"This mutant cannot be planted, and counts as a survivor: {error!r}", flush=True)
@@ -87,6 +89,7 @@ class MutationRun:
                 if time.process_time() > self._seconds:
                     break
                 signal.setitimer(signal.ITIMER_PROF, 1 + _SLOWER_AT_MOST * self._takes[test])
+                signal.setitimer(signal.ITIMER_REAL, _LONGEST_WAIT)
                 _run(test)
             os._exit(0)
         finally:

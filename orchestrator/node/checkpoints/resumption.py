@@ -135,10 +135,12 @@ def _store_manifests(pool: Pool, plan: Plan) -> None:
         requests = {}
         for node, holding in survey.holdings.items():
             note = holding.notes.get(manifest.id)
-            is_concerned = note or survey.rank_at(node, manifest) is not None
-            if is_concerned and (not note or note.revision < manifest.revision):
-                writes = [rank for rank, writer in manifest.writers.items() if writer == node]
-                requests[node] = Store(plan.start.epoch, manifest, rank=min(writes, default=None))
+            if note and note.revision < manifest.revision:
+                requests[node] = Store(plan.start.epoch, manifest)
+            elif not note and survey.files_at(node, manifest.name):  # a writer with a new disk has written nothing
+                rank = survey.rank_at(node, manifest)
+                if rank is not None:
+                    requests[node] = Store(plan.start.epoch, manifest, rank=rank)
         pool.ask(requests)
 
 
