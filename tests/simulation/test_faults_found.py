@@ -87,5 +87,5 @@ def test_readers_put_the_causes_in_the_same_order_though_the_clocks_disagree(see
 
 def test_a_controller_does_not_revive_for_ever_the_nodes_that_wait_for_a_dead_one():
     script = in_training((faults.die, "node0", 0))
-    cluster = played(script, job=quick_job(restarts=2), length=5, coupling="none", is_watched=True)
+    cluster = played(script, size=4, job=quick_job(stop_grace=None), length=5, coupling="none", is_watched=True)
     assert cluster.commands[0].result.state == "unknown"
