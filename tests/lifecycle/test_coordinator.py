@@ -527,3 +527,13 @@ def test_a_successor_posts_the_end_only_if_it_hears_of_no_other_post(is_announce
 def test_which_endings_hold_for_the_whole_pool(ending, binds):
     assert is_binding(ending, record(attempt=2)) is binds
     assert running(attempt=2).tell(s=status(ending=ending)) is (Phase.ENDED if binds else Phase.RUNNING)
+
+
+def test_a_quorum_that_comes_at_the_last_moment_gets_its_try():
+    pool = Pool(rules=Rules(peer_timeout=20), restarts_left=1)
+    pool.tell(a=RUNNING)
+    pool.wait(20)
+    assert pool.tell(a=ENDED) is Phase.FENCING
+    pool.wait(39)
+    pool.tell(a=WITHDRAWN, s=SPARE)
+    assert pool.wait(8) is Phase.CHECKING

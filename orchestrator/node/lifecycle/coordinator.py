@@ -76,6 +76,7 @@ class Coordinator:
 
         self._leading_since = now
         self._quorum_since = inf
+        self._quorum_seen_at = -inf
         self._work_seen_at = now  # when a member was last heard to be at work
         self._cause_since = inf
         self._ended_at = inf
@@ -158,6 +159,7 @@ class Coordinator:
         self._present = self.roster.present(now)
         if self.roster.is_quorum(self._present):
             self._quorum_since = min(self._quorum_since, now)
+            self._quorum_seen_at = now
         else:
             self._quorum_since = inf
         hears_all_at_work = all(name in self._present for name in self.roster.unfinished)
@@ -173,7 +175,7 @@ class Coordinator:
             self._end(Result.STOPPED)
         elif not self._cause and now - self._work_seen_at > self._longest_wait:
             self._end(Result.UNKNOWN, reason=f"{self.roster.unfinished[0]} is not heard")
-        elif self.phase is Phase.FENCING and now >= self._gives_up_at:
+        elif self.phase is Phase.FENCING and self._has_waited_enough(now):
             absent = [name for name in self.roster.pool if name not in self._present]
             result = Result.UNKNOWN if self.roster.may_be_quorum(absent) else Result.FAILED
             self._end(result, reason=self._waits_for)
@@ -332,6 +334,15 @@ class Coordinator:
         if is_leased or self._quiet_for(now) >= (self._rules.peer_timeout or 0.0):
             return name
         return None
+
+    def _has_waited_enough(self, now: float) -> bool:
+        """True once the wait for nodes is over. A quorum that has only just come or gone gets some more time."""
+        if self._has_quorum:
+            changed_at = self._quorum_since
+        else:
+            changed_at = max(self._leading_since, self._quorum_seen_at)
+        extended = min(changed_at + self._rules.patience, self._gives_up_at + self._longest_wait)
+        return now >= max(self._gives_up_at, extended)
 
     def _can_replace_the_absent(self) -> bool:
         absent = self._absent_members()
