@@ -27,7 +27,7 @@ def test_ms_swift_is_killed_and_resumes_on_hosts_with_separate_disks(two_hosts):
     done = up.wait(timeout=PATIENCE).expect(0)
 
     resumed = int(re.search(r"Resuming from \S+/checkpoint-(\d+)", done.stderr)[1])
-    assert f"Copying checkpoint-{resumed} from gpu01 to gpu02" in done.stderr
+    assert trainer_state(second, resumed) == trainer_state(first, resumed)
     lines = two_hosts.orch("logs", "--json").json_lines()
     again = "\n".join(line["text"] for line in lines if line["attempt"] == 2)
     assert steps(again) == list(range(resumed + 1, 9))
