@@ -83,7 +83,11 @@ class Pool:
         images.get_ready(alone, run.cluster.job, QUIET)
         if run.cluster.job.sync or run.has_own_folder:  # a reboot may have emptied the workdir
             code.deliver(run, alone, Plan(()), self.options, QUIET)
-        return session.ask(replace(self.enrolments[session.name], missed_attempt=missed_attempt))
+        enrolment = self.enrolments[session.name]
+        recipe = enrolment.recipe
+        if recipe.copying:  # and the disk with the checkpoints too
+            recipe = replace(recipe, copying=replace(recipe.copying, had=run.last_safe_checkpoint()))
+        return session.ask(replace(enrolment, recipe=recipe, missed_attempt=missed_attempt))
 
     def _call_off(self, fleet: Fleet) -> None:
         order = Order(Verb.CALL_OFF, self.generation, cause=RESTART, force=True)  # this cause is not notified

@@ -287,6 +287,11 @@ class Run:
             return record.series if record else {}
         return {}
 
+    def last_safe_checkpoint(self) -> str:
+        """Return the path of the last checkpoint that a node has reported as safe, or nothing."""
+        reports = [report for attempt in self.attempts() for report in attempt.states().values()]
+        return next((report.checkpoint.path for report in reversed(reports) if report.checkpoint), "")
+
     def save_checkpoint_places(self, series: dict[str, Series]) -> None:
         if series:
             self.store.write(self.path / "checkpoints.json", CheckpointsRecord(self.checkpoint_places() | series))

@@ -69,6 +69,7 @@ def launching(
             base,
             others=Fleet(session for name, session in sessions.items() if name not in members.sessions),
             synced=None if dry_run else _synced(run),
+            had=run.last_safe_checkpoint() if attempt > 1 else "",
             origin=origin,
             lineage=None if dry_run else _lineage(run, options),
         )

@@ -38,6 +38,7 @@ class Launching:
     nodes: Sequence[Node] = ()  # all of the inventory's
     others: Fleet = field(default_factory=lambda: Fleet([]))  # those that are no members, and can be reached
     synced: Mapping[str, object] | None = field(default_factory=dict)  # contents by path; None where not known
+    had: str = ""  # a checkpoint of an earlier attempt
     fresh: bool = False
     origin: Origin | None = None
     lineage: Lineage | None = None

@@ -29,7 +29,7 @@ from orchestrator.transfer import checkpoints, credentials, training
 from orchestrator.transfer.checkpoints import FleetPool, Folders
 from orchestrator.transfer.launching import Launching, Origin
 
-_FRESH = "To start from step 0, add `--fresh`, which moves the old work aside."
+_FRESH = "To start from step 0, add `--fresh` to `orch up`, which moves the old work aside."
 _MOST_DIFFERENCES = 10
 
 
@@ -154,7 +154,7 @@ class Resume:
         )
 
     def _plan_for(self, survey: Survey, origin: Origin | None, policy: str, is_named: bool) -> resumption.Plan:
-        choice = choose(survey, Wish(self._start, is_new_run=self._is_new_run))
+        choice = choose(survey, Wish(self._start, is_new_run=self._is_new_run, had=self._launching.had))
         plan = resumption.Plan(survey, choice, self._start, resumption.new_aside())
         where = survey.series.seen_as
         has_weights = any(survey.holdings[node].weights for node in self._members)
@@ -182,7 +182,8 @@ class Resume:
             what = " ".join(filter(None, (origin.run and f"run {origin.run}", origin.name)))
             reason = next(iter(choice.passed.values()), "no node within reach has such a checkpoint")
             fix = (
-                f"`orch checkpoints {origin.run}` lists them."
+                f"`orch checkpoints {origin.run}` lists them. What a later run has moved aside is in "
+                f"{survey.series.seen_as}/{names.ASIDE}*; move it back on every node."
                 if origin.run
                 else "Check `params.resume_from_checkpoint`."
             )
@@ -350,4 +351,6 @@ def _other_training(where: str, manifest: Manifest, differences: list[str]) -> N
 def _nothing_to_be_had(survey: Survey, choice: Choice) -> NotReady:
     lines = "".join(f"\n  {name}: {reason}" for name, reason in list(choice.passed.items())[:5])
     fix = f"If a node has left the job, bring it back, if only as a spare.\n{_FRESH}"
+    if not survey.names:
+        return NotReady(resumption.lost_in_words(choice), fix)
     return NotReady(f"{survey.series.seen_as} holds work, but no complete checkpoint to resume from:{lines}", fix)

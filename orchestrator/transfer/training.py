@@ -18,6 +18,8 @@ _HARMLESS = re.compile(
     r"(?i)(NCCL|RCCL|GLOO|UCX|TORCH_NCCL|WANDB)_.*|.*_PROXY|.*_VISIBLE_DEVICES|.*_(TOKEN|API_KEY|PASSWORD)"
     r"|TORCH_DISTRIBUTED_DEBUG|PYTHONUNBUFFERED"
 )
+_OF_A_TOKENIZER = re.compile(r"(?i)(.*_)?(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|STOP|START|END|IMAGE)_TOKEN")
+_LEFT_BY_TOOLS = re.compile(r"orch-[^/]+\.html|nohup\.out")  # the first is what `orch report` writes
 
 
 def of_job(job: Job, nodes: Sequence[Node], parameters: Training | None) -> Training:
@@ -38,6 +40,8 @@ def of_code(synced: Mapping[str, object], folder: str, series: Series) -> Traini
     depth = series.pattern.count("/") + 1
 
     def is_work(path: str) -> bool:
+        if _LEFT_BY_TOOLS.fullmatch(posixpath.basename(path)):
+            return True
         if start != "." and not path.startswith(f"{start}/"):
             return False
         parts = posixpath.relpath(path, start).split("/")
@@ -50,7 +54,9 @@ def of_code(synced: Mapping[str, object], folder: str, series: Series) -> Traini
 
 def _variables(nodes: Sequence[Node]) -> Training:
     training = {}
-    for name in {name for node in nodes for name in node.env if not _HARMLESS.fullmatch(name)}:
+    for name in {name for node in nodes for name in node.env}:
+        if _HARMLESS.fullmatch(name) and not _OF_A_TOKENIZER.fullmatch(name):
+            continue
         values = {node.name: node.env.get(name) for node in nodes}
         if any(value and looks_like_token(name, value) for value in values.values()):
             continue

@@ -161,3 +161,29 @@ def test_a_path_that_matches_nothing_is_noticed_while_the_job_saves(local):
 def test_a_wrong_pattern_is_refused(local, setting, said):
     local.inventory()
     assert said in local.orch("up", "--set", setting, "--", "true").expect(2).stderr
+
+
+SAVES_ONCE = f"""echo "attempt $ORCH_ATTEMPT trains"; {SAVE}; until [ -e crash ]; do sleep 0.1; done; exit 1"""
+
+
+@pytest.mark.namespaces
+@pytest.mark.parametrize("loss", ["in a crash", "in a reboot", "before orch restart"])
+def test_a_run_remembers_a_checkpoint_whose_disk_is_wiped(make_cluster, loss):
+    cluster = make_cluster(1)
+    host = cluster[0]
+    restarts = 0 if loss == "before orch restart" else 1
+    cluster.inventory(job={"command": SAVES_ONCE, "restarts": restarts, "checkpoints": STEPS})
+    up = cluster.spawn("up")
+    up.wait_for_output("attempt 1 trains")
+    wait_for(lambda: safe(cluster)["path"])
+    if loss == "in a reboot":
+        host.kill()
+    elif loss == "before orch restart":
+        cluster.orch("down").expect()
+    (host.home / "out").rename(host.home / "gone")
+    (host.home / "crash").touch()
+    if loss == "in a reboot":
+        host.revive()
+    ended = up.wait() if restarts else cluster.orch("restart")
+    assert ended.code and "the run had it, and no node within reach has it now" in ended.output
+    assert "attempt 2 trains" not in ended.output

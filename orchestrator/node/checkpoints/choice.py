@@ -21,6 +21,7 @@ class Wish:
     start: Start  # of the attempt to come; without a training, any is taken
     is_new_run: bool = False
     rejected: str = ""  # a checkpoint that the job could not load
+    had: str = ""  # a checkpoint that the run has had, though no disk may know of it any more
     of_run: str = ""  # this and the next narrow the choice, as `--from` does
     name: str = ""
 
@@ -82,6 +83,9 @@ def choose(survey: Survey, wish: Wish) -> Choice:
 
     if not choice.manifest:
         choice.lost = wish.rejected if wish.rejected in choice.passed else _lost_work(survey, unusable)
+    if wish.had and not choice.manifest and not choice.lost:
+        choice.lost = wish.had
+        choice.passed.setdefault(wish.had, "the run had it, and no node within reach has it now")
     return choice
 
 

@@ -41,6 +41,7 @@ class Copier:
         self._order = CopierOrder()
         self._ordered = threading.Condition()
         self._resumption = copying.first  # this node's, for the attempt of `_order`
+        self._had = copying.had or copying.first.name  # the run's last checkpoint, in case its disks are lost
         self._planning = threading.Lock()
         self._planned: tuple[int, dict[str, Resumption] | Refusal] = (0, {})
         self._watching: Watching | None = None
@@ -79,6 +80,8 @@ class Copier:
         with self._telling, suppress(OSError):
             news = self._news
             self._news = replace(self._news, **changes)
+            if self._news.checkpoint:
+                self._had = self._news.checkpoint.path
             if news != self._news:
                 self._supervisor.send(dumps(self._news))
 
@@ -106,6 +109,7 @@ class Copier:
             refusal = in_words(error)
         if order.attempt == self._order.attempt:
             self._resumption = own
+            self._had = own.name or self._had
             variables = names.variables(self._series.seen_as, self._series.pattern, own.name)
             self._tell(
                 attempt=order.attempt,
@@ -128,7 +132,7 @@ class Copier:
             if self._planned[0] != attempt:
                 first = self._copying.start
                 start = replace(first, attempt=attempt, epoch=first.epoch + attempt - first.attempt)
-                wish = Wish(start, rejected=order.rejected)
+                wish = Wish(start, rejected=order.rejected, had=self._had)
                 try:
                     plans = resumption.restart(self._links, self._series, order.members, self._spares(order), wish)
                     self._planned = attempt, plans

@@ -23,6 +23,7 @@ from ..protocol.checkpoints import (
     Pin,
     Place,
     Release,
+    Reopen,
     Series,
     Settle,
     Start,
@@ -209,6 +210,8 @@ def _settle(series: Series, request: Settle) -> None:
         is_recent = before is None or names.is_later(series.pattern, other.name, older[before].name)
         if save_id == before:
             continue
+        if is_in_folder and not is_recent:
+            placing.take_back(series, books.manifest(save_id), other)
         if is_in_folder or (is_recent and other.name != note.name):
             books.drop_copies(save_id)
         else:
@@ -253,6 +256,20 @@ def _begin_job(series: Series, request: Begin, start: Start, last: Start | None)
     began_ns = touch(books.path("alive"))
     run_began_ns = last.run_began_ns if last and last.run == start.run else began_ns
     books.set_start(replace(start, began_ns=began_ns, run_began_ns=run_began_ns, leftovers=leftovers))
+
+
+def _reopen(series: Series, request: Reopen) -> None:
+    books = Books(series)
+    if books.start() or books.tenant().epoch > request.tenant.epoch:
+        return
+    os.makedirs(books.folder, exist_ok=True)
+    times = [touch(books.path("alive"))]
+    for name in listing.checkpoint_names(series):
+        if names.is_later(series.pattern, name, request.name):  # any other such was moved aside when the job began
+            times.append(stamps.oldest_ns(listing.files_under(series, os.path.join(series.folder, name))))
+    began_ns = min(filter(None, times))
+    books.set_start(replace(request.start, began_ns=began_ns, run_began_ns=began_ns))
+    books.set_tenant(request.tenant)
 
 
 def _has_begun(books: Books, start: Start) -> bool:
@@ -304,6 +321,7 @@ _CHANGES: dict[type, Callable[[Series, Any], Any]] = {
     Settle: _settle,
     Place: _place,
     Begin: _begin,
+    Reopen: _reopen,
     End: _end,
     Release: _release,
 }

@@ -122,6 +122,7 @@ def _lacks_part(series: Series, save: Save, markers: int) -> Flaw | None:
         return Flaw("some node's part of it is missing")
 
     is_vouched_for = markers and (save.is_followed or save.has_rested(LONG_REST))
+    is_vouched_for = is_vouched_for or (_was_renamed(save) and save.has_rested(BRIEF_REST))
     if _is_smaller(shape, save.before) and not (is_vouched_for or _is_whole_file(save)):
         return Flaw("it is smaller than the one before, so it may be unfinished")
     if save.before:
@@ -162,7 +163,7 @@ def _stump(series: Series, save: Save) -> Flaw | None:
 def _lacks_proof(save: Save, markers: int) -> Flaw | None:
     if save.is_followed or save.has_rested(LONG_REST):
         return None
-    is_marked = markers or _is_whole_file(save) or all(part.was_renamed for part in save.parts.values())
+    is_marked = markers or _is_whole_file(save) or _was_renamed(save)
     is_one_file = all("" in part.files for part in save.parts.values())
     if save.rest is None:
         is_proved = is_marked or _is_twin(_shape(save), save.before)
@@ -177,6 +178,10 @@ def _lacks_proof(save: Save, markers: int) -> Flaw | None:
 
 def _shape(save: Save) -> Shape:
     return shape_of({rank: part.files for rank, part in save.parts.items()})
+
+
+def _was_renamed(save: Save) -> bool:
+    return all(part.was_renamed for part in save.parts.values())
 
 
 def _is_whole_file(save: Save) -> bool:
@@ -197,6 +202,13 @@ def _is_smaller(shape: Shape, other: Shape) -> bool:
 
 def _is_alike(shape: Shape, other: Shape) -> bool:
     return shape.keys() == other.keys() and not _is_smaller(shape, other) and not _is_smaller(other, shape)
+
+
+def new_habit(unrecorded: list[Shape]) -> Shape:
+    """Return the shape that the job's saves have taken on, if the last two are alike, though neither has counted."""
+    if len(unrecorded) > 1 and _is_alike(unrecorded[-2], unrecorded[-1]):
+        return unrecorded[-1]
+    return {}
 
 
 def _is_twin(shape: Shape, other: Shape) -> bool:

@@ -12,6 +12,9 @@ BOOKS = ".orch-sync-copies"  # beside the checkpoints
 ASIDE = "earlier-"  # starts the name of a folder with what orch has moved aside
 _NOT_THE_JOBS = re.compile(rf"\.|{ASIDE}[0-9]{{8}}-")
 _DRAFT = re.compile(r"(^|[-_./])(tmp|temp|partial|incomplete)([-_./]|$)|\.part$")
+_METRIC = re.compile(  # as in `loss=0.31` or `acc91`
+    r"(?<![0-9.])[0-9]+\.[0-9]+(?:e[-+]?[0-9]+)?(?![0-9]|\.[0-9])|(?:loss|acc|accuracy|score|reward)[=_]?[0-9]+(?![0-9.])"
+)
 
 
 def split_path(path: str) -> tuple[str, str]:
@@ -41,8 +44,9 @@ def is_draft(path: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def order(pattern: str, name: str) -> tuple[tuple[int, ...], str]:
-    """Return a key that is higher for the newer checkpoint. A dated folder above it only settles a tie."""
-    return _numbers(pattern, name), name
+    """Return a key that is higher for the newer checkpoint. Metrics, and a dated folder above, only settle a tie."""
+    counters, metrics = _numbers(pattern, name)
+    return counters + metrics, name
 
 
 def is_later(pattern: str, name: str, than: str) -> bool:
@@ -51,9 +55,10 @@ def is_later(pattern: str, name: str, than: str) -> bool:
 
 
 def step(pattern: str, name: str) -> int | None:
-    """Return the number after `step`, as in `step=400-loss=0.31.ckpt`, or else the last one."""
+    """Return the number after `step`, as in `step=400-loss=0.31.ckpt`, or else the last that is no metric."""
     named = re.findall(r"step[-_=]?([0-9]+)", _counting_part(pattern, name)[1])
-    numbers = named or _numbers(pattern, name)
+    counters, metrics = _numbers(pattern, name)
+    numbers = named or counters or metrics
     return int(numbers[-1]) if numbers else None
 
 
@@ -62,7 +67,7 @@ def oldest_first(pattern: str, names: Iterable[str]) -> list[str]:
     found = {name for name in names if fits(pattern, name)}
     if "*" in pattern:
         plain = {name for name in found if _has_only_numbers(*_counting_part(pattern, name))}
-        found = plain or {name for name in found if _numbers(pattern, name)}
+        found = plain or {name for name in found if any(_numbers(pattern, name))}
     return sorted(found, key=lambda name: order(pattern, name))
 
 
@@ -98,11 +103,15 @@ def _counting_part(pattern: str, name: str) -> tuple[str, str]:
     return (starred or pairs)[-1]
 
 
-def _numbers(pattern: str, name: str) -> tuple[int, ...]:
-    """Return the numbers in what the stars stand for."""
+def _numbers(pattern: str, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the numbers in what the stars stand for: those that count up, and those of metrics."""
     part_pattern, part = _counting_part(pattern, name)
     stars = re.fullmatch(re.escape(part_pattern).replace(r"\*", "(.*)"), part)
     text = " ".join(stars.groups()) if stars and stars.groups() else part
+    return _integers(_METRIC.sub(" ", text)), _integers(" ".join(_METRIC.findall(text)))
+
+
+def _integers(text: str) -> tuple[int, ...]:
     return tuple(int(digits) for digits in re.findall("[0-9]+", text))
 
 

@@ -34,8 +34,29 @@ def place(series: Series, request: Place) -> None:
             move_aside(series, names.in_place(manifest.name, path), request.aside)
         for path in sorted(request.paths, key=lambda each: each == looks.marker_name(series)):
             _put(series, manifest, writers[path], path)
+        note = replace(note, was_placed=True)
     note = replace(note, rank=request.rank, checked_revision=manifest.revision)
     set_in_place(books, manifest.id, replace(note, wrote=note.wrote and request.was_rank == request.rank))
+
+
+def take_back(series: Series, manifest: Manifest, note: Note) -> None:
+    """Remove the other ranks' files that orch has put here for a resumption, since the job may never do so.
+
+    Rank 0 keeps all, so that the checkpoint stays whole on one node, where the job's own rotation finds it.
+    """
+    if not (note.was_placed and note.rank and manifest.run):
+        return
+    top = os.path.join(series.folder, manifest.name)
+    present = listing.files_under(series, top)
+    for path, writer in stamps.writers_for(manifest.parts, note.rank).items():
+        if writer == note.rank or not stamps.same(present.get(path), manifest.parts[writer][path]):
+            continue
+        with suppress(OSError):
+            remove = os.rmdir if stamps.is_folder(present[path]) else os.unlink
+            remove(names.in_place(top, path))
+            while path:  # and the folders that are empty now
+                path = posixpath.dirname(path)
+                os.rmdir(names.in_place(top, path))
 
 
 def set_in_place(books: Books, save_id: str, note: Note) -> None:

@@ -152,13 +152,15 @@ class Review:
         save.after = [shape_at(other) for other in later]
         save.is_followed = bool(parts) and all(any(other in disks[rank].found for other in later) for rank in parts)
 
+        shapes = self._watched.shapes if self._watched else {}
+        watched = names.oldest_first(pattern, [other for other in shapes if names.is_later(pattern, name, other)])
         if before := self._recorded_before(name, start):
             save.before = looks.shape_of(before.parts)
             save.markers_before = before.markers
+            since = [shapes[other] for other in watched if names.is_later(pattern, other, before.name)]
+            save.before = looks.new_habit(since) or save.before  # the job may have deleted those that show it
         elif self._watched:
-            shapes = self._watched.shapes
-            earlier = names.oldest_first(pattern, [other for other in shapes if names.is_later(pattern, name, other)])
-            save.before = shapes[earlier[-1]] if earlier else {}
+            save.before = shapes[watched[-1]] if watched else {}
         else:
             earlier = [other for other in written if names.is_later(pattern, name, other) and not start.base]
             save.before = shape_at(earlier[-1]) if earlier else {}

@@ -18,6 +18,7 @@ from ..protocol.checkpoints import (
     MakeRoom,
     Manifest,
     Pin,
+    Reopen,
     Series,
     Settle,
     Store,
@@ -68,7 +69,10 @@ class Watcher:
         except NodeFailed:
             self.safe = None
             raise
-        review = Review(survey, self._watch(survey, now))
+        watched = self._watch(survey, now)
+        if self._reopen_books(survey):
+            survey = self._survey()
+        review = Review(survey, watched)
         complete: list[Manifest] = []
         flawed = []
         has_recorded = False
@@ -102,6 +106,17 @@ class Watcher:
                 self._spares = tuple(each for each in self._spares if each != node)
                 self._newcomers.append(node)
         return survey
+
+    def _reopen_books(self, survey: Survey) -> bool:
+        """Replace books that the job has deleted. That waits for a save, since the job may still be deleting."""
+        if not any(names.is_later(self._series.pattern, name, self._begin.name) for name in survey.names):
+            return False
+        requests = {
+            node: Reopen(replace(self._begin.tenant, node=node), replace(self._start, rank=rank), self._begin.name)
+            for node, rank in self._writers.items()
+            if not survey.holdings[node].start
+        }
+        return bool(requests and self._pool.ask(requests).replies)
 
     def _watch(self, survey: Survey, now: float) -> Watched:
         rests = {}

@@ -88,6 +88,7 @@ class Note:
     checked_revision: int = -1  # the last that those files were seen to match
     wrote: bool = False  # the job wrote them here
     was_safe: bool = False
+    was_placed: bool = False  # orch has put files of it into the job's folder
 
 
 class Cut(NamedTuple):
@@ -251,6 +252,15 @@ class Begin:
 
 
 @frozen
+class Reopen:
+    """Starts the books anew on a disk where the running job has deleted them, as with `rm -rf output`."""
+
+    tenant: Tenant
+    start: Start
+    name: str  # of the checkpoint that the job has resumed from
+
+
+@frozen
 class End:
     """The job has ended on this node."""
 
@@ -326,6 +336,7 @@ class Copying:
     credentials: Credentials
     start: Start  # of the launch's first attempt
     first: Resumption = Resumption()  # for that attempt
+    had: str = ""  # for a node that is taken back after a reboot: a checkpoint that the run has had
 
 
 @frozen
