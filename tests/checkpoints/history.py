@@ -7,7 +7,7 @@ see it finished; such a save is called established.
 import os
 import random
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from orchestrator.errors import NotReady
 from orchestrator.node.checkpoints import names
@@ -49,6 +49,7 @@ class History:
         self.saves = []
         self.established = []  # those that have not been given up, each with the disks that were there to see it
         self.users_files = {folder: set() for folder in self.cluster.folders.values()}  # contents that must stay
+        self.brought = {folder: set() for folder in self.users_files}  # those that orch itself has put there
         self.command = "train"
         self.allowed = set()  # commands whose saves `--from` has brought in
         self.step = 0
@@ -237,7 +238,7 @@ class History:
         self.replace_the_absent()
         members, cluster.members = cluster.members, cluster.members[-1:]
         self.tell(f"a trial on {cluster.members}")
-        with suppress(NotReady):
+        with suppress(NotReady), self.noting_what_orch_brings():
             cluster.up(self.command, begins=False)
         cluster.members = members
         self.last_members = None
@@ -283,7 +284,8 @@ class History:
         available = [save for save, seen in self.established if seen & within_reach and self.is_available(save)]
         known = [save for save, seen in self.established if seen & within_reach]
         try:
-            name = start()
+            with self.noting_what_orch_brings():
+                name = start()
         except (NotReady, Refusal) as refusal:
             self.tell(f"refused: {refusal}")
             assert not available and not must_start_over, "C1: it refuses, and need not"
@@ -345,16 +347,27 @@ class History:
                 assert pointer in (name, str(save.step)), f"C2: the pointer on {node} says {pointer!r}"
         return save
 
+    def in_jobs_folder(self, node):
+        return {data for path, data in self.cluster.contents(node).items() if not path.startswith(names.BOOKS)}
+
+    @contextmanager
+    def noting_what_orch_brings(self):
+        before = {node: self.in_jobs_folder(node) for node in self.cluster.folders}
+        try:
+            yield
+        finally:
+            for node, contents in before.items():
+                self.brought[self.cluster.folders[node]] |= self.in_jobs_folder(node) - contents
+
     def note_users_files(self):
         for node in self.cluster.members:
-            files = self.cluster.contents(node).items()
-            own = {data for path, data in files if len(data) > 50 and not path.startswith(names.BOOKS)}
-            self.users_files[self.cluster.folders[node]] |= own
+            folder = self.cluster.folders[node]
+            own = {data for data in self.in_jobs_folder(node) if len(data) > 50}
+            self.users_files[folder] |= own - self.brought[folder]
 
     def check_users_files(self):
         for node, folder in self.cluster.folders.items():
-            present = {data for path, data in self.cluster.contents(node).items() if not path.startswith(names.BOOKS)}
-            gone = self.users_files[folder] - present
+            gone = self.users_files[folder] - self.in_jobs_folder(node)
             assert not gone, f"C3: {node} has lost {[data[:30] for data in gone]}"
 
     def check_safe(self):

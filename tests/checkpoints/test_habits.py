@@ -103,3 +103,16 @@ def test_a_report_in_the_project_is_not_code():
         return training.of_code(dict.fromkeys(paths, "x"), "out", Series("", "", "step-*"))
 
     assert code("train.py") == code("train.py", "orch-3fa9c2d1.html", "nohup.out") != code("train.py", "data.html")
+
+
+def test_a_nodes_own_files_stay_though_its_rank_has_changed(disks):
+    cluster = disks()
+    cluster.save("step-1", ["first", "done"], ["second"])
+    cluster.secure()
+    cluster.end()
+    cluster.members.reverse()
+    cluster.restart()
+    for step in (2, 3, 4):
+        cluster.save(f"step-{step}", ["first", "done"], ["second"])
+        assert cluster.secure() == f"step-{step}"
+    assert "first" in cluster.contents("a", "step-1")

@@ -34,7 +34,8 @@ def place(series: Series, request: Place) -> None:
             move_aside(series, names.in_place(manifest.name, path), request.aside)
         for path in sorted(request.paths, key=lambda each: each == looks.marker_name(series)):
             _put(series, manifest, writers[path], path)
-        note = replace(note, was_placed=True)
+        brought = {path: manifest.parts[writers[path]][path] for path in request.paths}
+        note = replace(note, brought={**note.brought, **brought})
     note = replace(note, rank=request.rank, checked_revision=manifest.revision)
     set_in_place(books, manifest.id, replace(note, wrote=note.wrote and request.was_rank == request.rank))
 
@@ -44,15 +45,15 @@ def take_back(series: Series, manifest: Manifest, note: Note) -> None:
 
     Rank 0 keeps all, so that the checkpoint stays whole on one node, where the job's own rotation finds it.
     """
-    if not (note.was_placed and note.rank and manifest.run):
+    if not (note.rank and note.brought):
         return
     top = os.path.join(series.folder, manifest.name)
     present = listing.files_under(series, top)
-    for path, writer in stamps.writers_for(manifest.parts, note.rank).items():
-        if writer == note.rank or not stamps.same(present.get(path), manifest.parts[writer][path]):
+    for path, stamp in note.brought.items():
+        if path in manifest.parts.get(note.rank, ()) or not stamps.same(present.get(path), stamp):
             continue
         with suppress(OSError):
-            remove = os.rmdir if stamps.is_folder(present[path]) else os.unlink
+            remove = os.rmdir if stamps.is_folder(stamp) else os.unlink
             remove(names.in_place(top, path))
             while path:  # and the folders that are empty now
                 path = posixpath.dirname(path)

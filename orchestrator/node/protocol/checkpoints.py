@@ -88,7 +88,7 @@ class Note:
     checked_revision: int = -1  # the last that those files were seen to match
     wrote: bool = False  # the job wrote them here
     was_safe: bool = False
-    was_placed: bool = False  # orch has put files of it into the job's folder
+    brought: Files = field(default_factory=dict)  # the files that orch has put into the job's folder
 
 
 class Cut(NamedTuple):
