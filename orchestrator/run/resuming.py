@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.errors import InputError
-from orchestrator.inventory.model import Node
+from orchestrator.inventory.model import Job, Node
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
@@ -29,6 +30,26 @@ def check(has_checkpoints: bool, options: LaunchOptions) -> None:
         raise InputError("--fresh starts from step 0, and --from does not", "Leave one out.")
     if options.from_run and not has_checkpoints:
         raise InputError("--from needs a job that says where its checkpoints go", "Set `job.checkpoints`.")
+
+
+def is_follow_up(job: Job, options: LaunchOptions) -> bool:
+    """True for `up --after RUN -- COMMAND` where that is another program than RUN's, such as an evaluation.
+
+    The `checkpoints` that it inherits from the inventory are then RUN's, and say nothing about this job.
+    """
+    if not options.after or options.fresh or options.from_run or not isinstance(job.command, tuple):
+        return False
+    before = Run(options.after).cluster.job
+    if not job.checkpoints or job.checkpoints != before.checkpoints or job.command == before.command:
+        return False
+    return not _scripts(job) & _scripts(before)
+
+
+def _scripts(job: Job) -> set[str]:
+    """Return the names of the scripts and modules that a job runs."""
+    command = " ".join(job.command) if isinstance(job.command, tuple) else job.command or ""
+    words = " ".join([command, *map(str, job.params.values())])
+    return {*re.findall(r"[\w.-]+\.(?:py|sh)\b", words), *re.findall(r"-m\s+([\w.]+)", words)}
 
 
 @contextmanager

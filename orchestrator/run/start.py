@@ -117,6 +117,12 @@ def up(cluster: Cluster, options: LaunchOptions, caller: Caller) -> Status:
     cluster = replace(cluster, job=prepare.with_template_files(with_packages(cluster.job)))
     check(cluster.job, has_code=bool(options.like))
     resuming.check(prepare.has_checkpoints(cluster.job), options)
+    if resuming.is_follow_up(cluster.job, options):
+        cluster = replace(cluster, job=replace(cluster.job, checkpoints=None))
+        caller.reporter.note(
+            f"This is not run {options.after}'s program, so orch neither resumes nor keeps checkpoints for it. "
+            f"To give it that run's newest, add `--from {options.after}`."
+        )
     if len(cluster.active) < (cluster.job.nnodes or 0):
         message = f"nnodes is {cluster.job.nnodes}, and there are only {len(cluster.active)} nodes that are no spares"
         raise NotReady(message, "Lower it, or add nodes.")

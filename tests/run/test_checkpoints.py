@@ -187,3 +187,14 @@ def test_a_run_remembers_a_checkpoint_whose_disk_is_wiped(make_cluster, loss):
     ended = up.wait() if restarts else cluster.orch("restart")
     assert ended.code and "the run had it, and no node within reach has it now" in ended.output
     assert "attempt 2 trains" not in ended.output
+
+
+def test_another_program_may_follow_a_training_and_a_changed_training_may_not(local):
+    local.write("train.sh", "mkdir -p out/step-1; echo weights >out/step-1/model; touch out/step-1/done")
+    local.inventory(job={"command": "sh train.sh", "checkpoints": {"path": "out/step-*", "done": "done"}})
+    run = local.orch("up", "-d").expect().stdout.strip()
+    local.orch("wait", run).expect()
+
+    followed = local.orch("up", "--after", run, "--", "cat", "out/step-1/model").expect()
+    assert "weights" in followed.stdout
+    assert "another training" in local.orch("up", "--after", run, "--", "sh", "train.sh", "--lr=2").expect(3).stderr

@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.inventory.model import Job
 from orchestrator.templates import catalog
 from orchestrator.templates.prepare import Launch, check, prepare
+from orchestrator.transfer.launching import Launching
 from tests.templates.kit import job_of, plan_of, scope_of
 
 TUNE = {"model": "org/model", "dataset": "org/data"}
@@ -28,10 +29,11 @@ def refusal(job, plan=None):
     return f"{caught.value.message}\n{caught.value.fix}"
 
 
-def test_a_plain_command_passes_through_untouched():
+def test_a_plain_command_passes_through_untouched(two_sessions):
     job = Job(command=("echo", "{{ x }}"))
     assert check(job) == check(Job()) == {}
-    assert prepare(None, job, plan_of()) == dict.fromkeys(["n1", "n2"], Launch(("echo", "{{ x }}")))
+    launches = prepare(two_sessions, job, plan_of(), Launching())
+    assert launches == dict.fromkeys(["n1", "n2"], Launch(("echo", "{{ x }}")))
 
 
 def test_a_plain_command_does_not_wait_for_jinja():
@@ -165,11 +167,13 @@ def test_ray_gets_one_new_token_for_each_attempt_and_a_plan_shows_none(two_sessi
     job = job_of("ray", module="driver")
 
     def tokens(job=job, **options):
-        return {each.env.get("RAY_AUTH_TOKEN") for each in prepare(two_sessions, job, plan_of(), **options).values()}
+        launches = prepare(two_sessions, job, plan_of(), Launching(**options))
+        return {each.env.get("RAY_AUTH_TOKEN") for each in launches.values()}
 
     [first], [second] = tokens(), tokens(attempt=2)
     assert first != second and len(first) == 64
-    assert {each.secrets for each in prepare(two_sessions, job, plan_of()).values()} == {("RAY_AUTH_TOKEN",)}
+    launches = prepare(two_sessions, job, plan_of(), Launching())
+    assert {each.secrets for each in launches.values()} == {("RAY_AUTH_TOKEN",)}
     assert tokens(dry_run=True) == tokens(replace(job, secrets=("RAY_AUTH_TOKEN",))) == {None}
 
 

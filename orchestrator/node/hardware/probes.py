@@ -76,12 +76,19 @@ def listen(call: Call, request: Listen) -> int:
 
 def close(call: Call, request: StopListening) -> None:
     if request.token in _listeners:
-        _listeners.pop(request.token).shutdown(socket.SHUT_RDWR)  # this wakes `_serve`, and reaches a forked copy too
+        _shut_down(request.token)
 
 
 def close_all() -> None:
     for token in list(_listeners):
-        _listeners.pop(token).shutdown(socket.SHUT_RDWR)
+        _shut_down(token)
+
+
+def _shut_down(token: str) -> None:
+    """End a listener. That wakes `_serve`, and reaches a forked copy too."""
+    with _listeners[token].dup() as listener:  # `_serve` may close its own as soon as the token is gone
+        del _listeners[token]
+        listener.shutdown(socket.SHUT_RDWR)
 
 
 def _answer(link: socket.socket, token: str) -> Steps:
