@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import gc
 import os
+import random
 import signal
 import sys
 import threading
@@ -110,9 +111,14 @@ def main() -> int:
     parser.add_argument("tests", nargs="+")
     parser.add_argument("--survivors", action="store_true", help="try only those of the last run")
     parser.add_argument("--seconds", type=float, default=5.0, help="of CPU time for each mutant, at most")
+    parser.add_argument("--sample", type=int, help="try only so many mutants, drawn at random")
+    parser.add_argument("--seed", type=int, default=0, help="of the sample")
     options = parser.parse_args()
 
     every = list(mutants.of_package(options.package))
+    if options.sample:
+        drawn = random.Random(options.seed).sample(range(len(every)), min(options.sample, len(every)))
+        every = [every[index] for index in sorted(drawn)]
     record = Path(".pytest_cache") / f"survivors-of-{options.package.name}.txt"
     to_try = every
     if options.survivors:

@@ -54,6 +54,9 @@ class Mutant:
         compiled = compile(tree, self.path, "exec").co_consts
         scope = importlib.import_module(self.module)
         live = vars(getattr(scope, self.owner) if self.owner else scope)[function.name]
+        if hasattr(live, "cache_clear"):  # under `lru_cache`, which holds the answers of the unchanged function
+            live.cache_clear()
+            live = live.__wrapped__
         live = getattr(live, "fget", None) or getattr(live, "__func__", live)
         live.__code__ = next(code for code in compiled if isinstance(code, CodeType) and code.co_name == function.name)
 
