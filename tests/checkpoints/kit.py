@@ -1,0 +1,149 @@
+"""Builds manifests, holdings and folders by hand, for the tests that take one module at a time.
+
+On every disk, the job has run from second 100 to second 200, and saves at second 150 unless a test says otherwise.
+"""
+
+import os
+import stat
+from dataclasses import replace
+
+from orchestrator.node.checkpoints import names
+from orchestrator.node.checkpoints.books import Books
+from orchestrator.node.checkpoints.pool import Answers
+from orchestrator.node.checkpoints.survey import Survey
+from orchestrator.node.protocol.checkpoints import Found, Holding, Manifest, Note, Series, Stamp, Start
+
+SECOND = 10**9
+SERIES = Series("/disk", "/out", "step-*", "done")
+NO_DONE = replace(SERIES, done="")
+TRAINING = {"rate": "1"}
+START = Start("run", 1, epoch=10, nodes=2, world_size=4, training=TRAINING, disks=(0,), began_ns=100 * SECOND)
+FOLDER = Stamp(0, 0, stat.S_IFDIR | 0o755)
+LINK = Stamp(0, 0, stat.S_IFLNK | 0o777, "w")
+
+
+def file(size=9000, at=150):
+    return Stamp(size, at * SECOND, stat.S_IFREG | 0o644)
+
+
+def files(*paths, size=9000, at=150):
+    return dict.fromkeys(paths, file(size, at))
+
+
+WHOLE = files("w", "done")
+
+
+def manifest_of(name, *parts, **changes):
+    """Return a save of `START`, whose parts the nodes a, b and c have written."""
+    manifest = Manifest(
+        id=f"save-{name}",
+        name=name,
+        parts=dict(enumerate(parts or [WHOLE])),
+        run=START.run,
+        attempt=START.attempt,
+        nodes=START.nodes,
+        world_size=START.world_size,
+        training=START.training,
+        epoch=START.epoch,
+        writers=dict(enumerate("abc"[: len(parts) or 1])),
+        markers=1,
+    )
+    return replace(manifest, **changes)
+
+
+def holding(found=None, **changes):
+    """Return a disk with these files, by checkpoint, and without manifests."""
+    found = {name: each if isinstance(each, Found) else Found(each) for name, each in (found or {}).items()}
+    return replace(Holding(list(found), found, start=START, ended_ns=200 * SECOND), **changes)
+
+
+def noted(disk, manifest, rank=None, copies=(), **changes):
+    """Return the disk with the manifest in its books, and with copies of these ranks' parts."""
+    note = Note(manifest.name, manifest.revision, rank, checked_revision=manifest.revision, wrote=rank is not None)
+    copied = {manifest.id: {each: manifest.parts[each] for each in copies}} if copies else {}
+    return replace(
+        disk,
+        manifests=[*disk.manifests, manifest],
+        notes={**disk.notes, manifest.id: replace(note, **changes)},
+        copies={**disk.copies, **copied},
+    )
+
+
+def writer_of(*manifests, rank=0, **changes):
+    """Return the disk on which this rank has written these saves."""
+    disk = holding({manifest.name: manifest.parts[rank] for manifest in manifests}, **changes)
+    for manifest in manifests:
+        disk = noted(disk, manifest, rank)
+    return disk
+
+
+def survey_of(series=SERIES, members=None, **holdings):
+    return Survey(series, holdings, list(holdings if members is None else members))
+
+
+class ScriptedPool:
+    """Gives the reply that a test has set for a node and a kind of request, and keeps what it was asked."""
+
+    def __init__(self):
+        self.replies = {}  # each is a value, an error, or a list of those whose last one stays
+        self.asked = []
+
+    def ask(self, requests):
+        answers = Answers()
+        for node, request in requests.items():
+            self.asked.append((node, request))
+            reply = self.replies.get((node, type(request)))
+            if isinstance(reply, list):
+                reply = reply.pop(0) if reply[1:] else reply[0]
+            if isinstance(reply, Exception):
+                answers.errors[node] = str(reply)
+            else:
+                answers.replies[node] = reply
+        return answers
+
+    def take(self, kind):
+        """Return the requests of one kind since the last call, each with its node."""
+        taken = [each for each in self.asked if isinstance(each[1], kind)]
+        self.asked = [each for each in self.asked if not isinstance(each[1], kind)]
+        return taken
+
+
+class Folder:
+    """One real folder of checkpoints, with its books."""
+
+    def __init__(self, path, **changes):
+        self.path = path
+        self.series = replace(SERIES, folder=str(path), **changes)
+        self.books = Books(self.series)
+        os.makedirs(self.books.folder, exist_ok=True)
+
+    def write(self, name, stamps):
+        for path, stamp in stamps.items():
+            place = self.path / names.in_place(name, path)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.write_bytes(b"x" * stamp.size)
+            place.chmod(stamp.mode & 0o777)
+            os.utime(place, ns=(stamp.mtime_ns, stamp.mtime_ns))
+
+    def record(self, manifest, copies=(), **note):
+        """Put a save into the books, with copies of these ranks' parts, and return its id."""
+        self.books.set_note(manifest.id, replace(self.books.add(manifest), **note))
+        for rank in copies:
+            self.write(names.in_books(manifest.id, manifest.name, rank, ""), manifest.parts[rank])
+        return manifest.id
+
+    def saved(self, name, copies=(), was_safe=False, **changes):
+        """Write a save as rank 0, and record it."""
+        self.write(name, WHOLE)
+        return self.record(manifest_of(name, **changes), copies, rank=0, wrote=True, was_safe=was_safe)
+
+    def paths(self):
+        """Return the paths of all files and links outside the books."""
+        found = [each for each in self.path.rglob("*") if each.is_symlink() or each.is_file()]
+        return sorted(str(each.relative_to(self.path)) for each in found if names.BOOKS not in each.parts)
+
+    def recorded(self):
+        return sorted(note.name for note in self.books.notes().values())
+
+    def copied(self):
+        return sorted(note.name for key, note in self.books.notes().items() if self.books.copied_ranks(key))
