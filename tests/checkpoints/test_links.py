@@ -112,6 +112,11 @@ def test_a_copy_keeps_its_stamp_and_is_flushed(network, monkeypatch):
     assert network.copy_on("b") == file() and os.fsync.called
 
 
+def test_a_node_fetches_its_own_file_without_a_link(network):
+    assert network.ask(a=FETCH).errors == {}
+    assert (network.copy_on("a"), network.dialled) == (file(), [])
+
+
 def test_the_second_of_a_chain_reads_from_the_first(network):
     following = replace(FETCH, files=[replace(FROM_A, follows="b")])
     assert network.ask(c=following, b=FETCH).errors == {}

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Callable, Iterable, Iterator, Mapping, Tuple
 
 from .. import peers
-from ..convert import from_json
+from ..convert import from_json, to_json
 from ..files import batches, trees
 from ..files.inflow import Inflow
 from ..protocol import Refusal
@@ -155,7 +155,7 @@ class Links:
             expected={at[path]: file.stamp for path, file in files.items()},
         )
         if supplier == self._node:
-            answers = self.answer(request)
+            answers = ((to_json(pieces), blob) for pieces, blob in self.answer(request))  # as a link gives them
         else:
             answers = peers.ask(places[supplier], self._credentials, request)
         for pieces, blob in answers:
