@@ -77,6 +77,14 @@ def test_only_a_very_first_save_that_broke_off_is_no_loss(disk, series, lost):
     assert (choice.manifest, choice.lost, choice.complete) == (None, lost, disk.manifests)
 
 
+def test_a_checkpoint_that_the_run_had_is_a_loss_though_no_disk_knows_of_it():
+    wish = replace(RESTART, had="step-2")
+    passed = {"step-2": "the run had it, and no node within reach has it now"}
+    assert chosen(wish, a=holding()) == Choice(lost="step-2", passed=passed)
+    assert chosen(wish, a=noted(holding(), THREE)).lost == "step-3"
+    assert chosen(wish, a=writer_of(TWO)).lost == ""
+
+
 def test_a_template_does_not_count_an_empty_file_as_weights():
     save = manifest_of("step-1", files("trainer_state.json") | files("model.safetensors", size=0))
     template = replace(SERIES, layout="trainer")

@@ -20,6 +20,7 @@ from orchestrator.node.protocol.checkpoints import (
     Resumption,
     Tenant,
 )
+from orchestrator.node.protocol.runs import Checkpoint
 from tests.checkpoints.kit import SERIES, START
 
 PLACES = dict.fromkeys("abs", ("127.0.0.1", 1))
@@ -121,6 +122,14 @@ def test_rank_0_plans_an_attempt_once_for_all(monkeypatch):
     [(_, _, members, spares, wish)] = [call.args for call in node.restart.call_args_list]
     assert (members, spares, wish.rejected) == (("a", "b"), ["s"], "step-6")
     assert (wish.start, node.links.places) == (replace(START, attempt=3, epoch=12), PLACES)
+
+
+def test_a_plan_is_told_of_the_last_checkpoint_that_the_run_has_had(monkeypatch):
+    node = Node(monkeypatch, first=replace(FIRST, name="step-1"))
+    node.follow(RESUME, replace(RESUME, attempt=4), replace(BEGIN, attempt=4))
+    node.watching.call_args.kwargs["tell"](checkpoint=Checkpoint("/out/step-9", 0, "copied"))
+    node.follow(replace(RESUME, attempt=5))
+    assert [call.args[-1].had for call in node.restart.call_args_list] == ["step-1", "step-5", "/out/step-9"]
 
 
 def test_a_refusal_too_is_made_once_for_all(monkeypatch):

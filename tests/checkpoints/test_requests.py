@@ -18,6 +18,7 @@ from orchestrator.node.protocol.checkpoints import (
     Pin,
     Pointer,
     Release,
+    Reopen,
     Settle,
     Store,
     Tenant,
@@ -259,6 +260,25 @@ def test_a_first_claim_makes_the_books(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Refusal, match="cannot create .*/file/.orch-sync-copies: Not a directory"):
         disk.answer(replace(series, folder=str(tmp_path / "file")), Claim(1, "run", "a"))
+
+
+def test_books_that_the_job_deleted_begin_anew_with_its_first_save(tmp_path):
+    folder = Disk(tmp_path / "out")
+    os.rmdir(folder.books.folder)
+    for step, at in [(1, 50), (2, 150), (3, 160)]:
+        folder.write(f"step-{step}", files("w", at=at))
+    for start in (START, BEGIN.start):
+        folder.ask(Reopen(TENANT, start, "step-1"))
+    assert folder.books.start() == replace(START, began_ns=150 * SECOND, run_began_ns=150 * SECOND)
+    assert folder.books.tenant() == TENANT
+
+
+@pytest.mark.parametrize(("epoch", "is_reopened"), [(10, True), (11, False)])
+def test_books_are_not_reopened_under_a_later_tenant(tmp_path, epoch, is_reopened):
+    folder = Disk(tmp_path)
+    folder.books.set_tenant(Tenant("run", epoch))
+    folder.ask(Reopen(TENANT, START, ""))
+    assert bool(folder.books.start()) == is_reopened
 
 
 def test_a_sign_of_life_makes_way_for_the_job(folder, monkeypatch):
