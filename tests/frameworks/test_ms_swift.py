@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -24,10 +25,13 @@ def test_ms_swift_is_killed_and_resumes_on_hosts_with_separate_disks(two_hosts):
     assert not (second.home / "job/out/checkpoint-2/trainer_state.json").exists()
     [worker] = [process for process in second.processes() if re.search(r" -u \S+/cli/sft\.py", process.command)]
     os.kill(worker.pid, signal.SIGKILL)
+    # orch removes what it has brought to the second node once two newer checkpoints are safe, so look now.
+    [brought] = wait_for(lambda: list(second.home.glob("job/out/checkpoint-*/trainer_state.json")), PATIENCE)
+    state_on_second = json.loads(brought.read_text())
     done = up.wait(timeout=PATIENCE).expect(0)
 
     resumed = int(re.search(r"Resuming from \S+/checkpoint-(\d+)", done.stderr)[1])
-    assert trainer_state(second, resumed) == trainer_state(first, resumed)
+    assert state_on_second == trainer_state(first, resumed)
     lines = two_hosts.orch("logs", "--json").json_lines()
     again = "\n".join(line["text"] for line in lines if line["attempt"] == 2)
     assert steps(again) == list(range(resumed + 1, 9))
