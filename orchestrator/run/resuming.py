@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.errors import InputError
-from orchestrator.inventory.model import Job, Node
+from orchestrator.inventory.model import Cluster, Job, Node
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
@@ -32,14 +32,19 @@ def check(has_checkpoints: bool, options: LaunchOptions) -> None:
         raise InputError("--from needs a job that says where its checkpoints go", "Set `job.checkpoints`.")
 
 
-def is_follow_up(job: Job, options: LaunchOptions) -> bool:
+def is_follow_up(cluster: Cluster, options: LaunchOptions) -> bool:
     """True for `up --after RUN -- COMMAND` where that is another program than RUN's, such as an evaluation.
 
     The `checkpoints` that it inherits from the inventory are then RUN's, and say nothing about this job.
     """
+    job = cluster.job
     if not options.after or options.fresh or options.from_run or not isinstance(job.command, tuple):
         return False
-    before = Run(options.after).cluster.job
+    forerunner = Run(options.after)
+    before = forerunner.cluster.job
+    workdirs = {node.workdir for node in cluster.nodes}
+    if forerunner.has_own_folder or workdirs.isdisjoint(node.workdir for node in forerunner.cluster.nodes):
+        return False  # its checkpoints go elsewhere, so they are its own
     if not job.checkpoints or job.checkpoints != before.checkpoints or job.command == before.command:
         return False
     return not _scripts(job) & _scripts(before)

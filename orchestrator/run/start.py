@@ -117,7 +117,7 @@ def up(cluster: Cluster, options: LaunchOptions, caller: Caller) -> Status:
     cluster = replace(cluster, job=prepare.with_template_files(with_packages(cluster.job)))
     check(cluster.job, has_code=bool(options.like))
     resuming.check(prepare.has_checkpoints(cluster.job), options)
-    if resuming.is_follow_up(cluster.job, options):
+    if resuming.is_follow_up(cluster, options):
         cluster = replace(cluster, job=replace(cluster.job, checkpoints=None))
         caller.reporter.note(
             f"This is not run {options.after}'s program, so orch neither resumes nor keeps checkpoints for it. "

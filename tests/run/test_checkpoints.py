@@ -198,3 +198,14 @@ def test_another_program_may_follow_a_training_and_a_changed_training_may_not(lo
     followed = local.orch("up", "--after", run, "--", "cat", "out/step-1/model").expect()
     assert "weights" in followed.stdout
     assert "another training" in local.orch("up", "--after", run, "--", "sh", "train.sh", "--lr=2").expect(3).stderr
+
+
+def test_a_run_that_follows_in_a_folder_of_its_own_keeps_its_checkpoints(local):
+    checkpoints = {"path": "out/step-*", "done": "done"}
+    local.write("code.txt", "")
+    local.inventory(job={"command": "true", "sync": ["code.txt"], "workdir": "~/{run}", "checkpoints": checkpoints})
+    run = local.orch("up", "-d").expect().stdout.strip()
+    local.orch("wait", run).expect()
+
+    followed = local.orch("up", "--after", run, "--", "printenv", "ORCH_CHECKPOINT").expect()
+    assert "neither resumes nor keeps" not in followed.stderr
