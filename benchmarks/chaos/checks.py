@@ -116,7 +116,8 @@ def _beyond_reach(game, old, since, moment):
 
 def missing_restarts(game):
     """One node alone was harmed, a restart was left and enough nodes were sound, so the job must have finished."""
-    schedule, harmful = game.schedule, harms(game)
+    schedule = game.schedule
+    harmful = harms(game)
     if not (all_began(game) and schedule.restarts and len(harmful) == 1) or struck(game, *ASKED, "fill_node_disk"):
         return
     others_struck = [strike for strike in struck(game, *SILENCES, *LOSSES, *CRASHES) if strike is not harmful[0]]

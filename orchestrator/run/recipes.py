@@ -36,7 +36,9 @@ class Prepared:
 
 
 def for_pool(attempt: Attempt, generation: int, prepared: Prepared, options: LaunchOptions) -> Pool:
-    run, job, plan = attempt.run, attempt.run.cluster.job, prepared.members.plan
+    run = attempt.run
+    job = attempt.run.cluster.job
+    plan = prepared.members.plan
     own_plans = {node.name: node for node in plan.nodes}
     pool_plans = {node.name: node for node in prepared.with_spares.plan.nodes} if prepared.with_spares else {}
     rules = replace(

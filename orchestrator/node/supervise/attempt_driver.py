@@ -110,7 +110,8 @@ class AttemptDriver:
         self._around.loop.call_soon(partial(self._on_prepared, bash, refusal))
 
     def _manifest(self) -> Manifest:
-        first, record = self._around.manifest, self._filling.record
+        first = self._around.manifest
+        record = self._filling.record
         return replace(
             first,
             attempt=record.attempt,
@@ -120,7 +121,8 @@ class AttemptDriver:
         )
 
     def _claim_gpus(self) -> None:
-        manifest, recipe = self._around.manifest, self._around.recipe
+        manifest = self._around.manifest
+        recipe = self._around.recipe
         gpus = slots.part_for(recipe, self._filling.has_spare).gpus
         claims.claim_gpus(ClaimGpus(gpus, manifest.run, recipe.shares_gpus, manifest.owner, arrival=0))
 
@@ -194,7 +196,8 @@ class AttemptDriver:
             if Do.ABANDON in self._performed or not (are_processes_left or self._is_dumping):
                 self._on_emptied(are_processes_left)
         if self._evidence and (self._writer.idle or self._writer.stalled):
-            evidence, self._evidence = self._evidence, None
+            evidence = self._evidence
+            self._evidence = None
             self._facts.update(entries=self._writer.entries, gap=self._writer.unmarked_gap())
             self._feed(Examined(evidence))
 

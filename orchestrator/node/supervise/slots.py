@@ -44,7 +44,8 @@ def part_for(recipe: Recipe, has_spare: bool) -> Part:
 
 
 def fill(recipe: Recipe, slots: Slots) -> Spec:
-    record, part = slots.record, part_for(recipe, slots.has_spare)
+    record = slots.record
+    part = part_for(recipe, slots.has_spare)
     is_first = record.restarts_made == 0
     env = part.environment.env if is_first else _variables(recipe, slots, part)
     return Spec(
@@ -70,8 +71,10 @@ def plan_of(recipe: Recipe, slots: Slots, spec: Spec) -> Any:
 
 def _variables(recipe: Recipe, slots: Slots, part: Part) -> dict[str, str]:
     """Return a later attempt's variables. What the inventory says of a node holds while that node keeps its rank."""
-    members, env = slots.record.members, dict(part.environment.env)
-    rank, master = members.index(recipe.node), members[0]
+    members = slots.record.members
+    env = dict(part.environment.env)
+    rank = members.index(recipe.node)
+    master = members[0]
 
     def set_for_torchrun_too(name: str, value: object) -> None:
         env[name] = env[f"PET_{name}"] = str(value)
