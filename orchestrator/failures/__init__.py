@@ -9,6 +9,7 @@ Read `verdict.py` first: it says how the cause is chosen. The data flows like th
 
     logfiles.py       plain log files -> `NodeEvidence` (`model.py`); `run/explain.py` does the same for a run
     reader.py         one node's log -> its clues (`skimming.py`, `collector.py`, `survival.py`, `waiting.py`)
+    launchers.py      one node's log -> the deaths and signals that it reports (`stop_notices.py`)
     suspects.py       one node's clues and exit codes -> its candidates (`origins.py`, `library_trail.py`)
     verdict.py        all nodes' candidates -> the `Verdict`, whose kind is one of `kinds.py`
     corroboration.py  the verdict, checked against the kernel's log and the ranks' collectives

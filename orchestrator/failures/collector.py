@@ -84,7 +84,10 @@ class Collector:
         if not (clue.traceback.chained or clue.traceback.original):
             return None
         for earlier in reversed(self.clues):
-            if earlier.traceback and earlier.rank == clue.rank and earlier.process == clue.process:
+            if not earlier.traceback or earlier.process != clue.process:
+                continue
+            # A logger may have put the rank before the chain's first line alone.
+            if earlier.rank == clue.rank or (clue.rank is None and earlier.traceback.rank is not None):
                 return None if earlier.outlived else earlier
         return None
 

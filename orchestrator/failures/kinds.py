@@ -78,6 +78,7 @@ KINDS_BY_SUBJECT: dict[str, dict[str, str]] = {
         "collective-mismatch": "Ranks disagree about a collective's size or kind",
         "collective-error": "Any other error of RCCL or NCCL",
         "rendezvous-timeout": "Not every rank joined in time",
+        "wait-timeout": "A wait for a lock or another process ran out",
         "rank-mismatch": "Ranks built different models",
         "peer-lost": "A connection between ranks broke, and no log says why",
         "left-early": "A rank finished while the others still needed it",

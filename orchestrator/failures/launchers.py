@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # Who sent the signal that ended a process, where the log shows it.
-Sender = Literal["slurm", "slurm-requeue", "scheduler", "terminal", "launcher", ""]
+Sender = Literal["slurm", "slurm-requeue", "scheduler", "ray", "terminal", "launcher", ""]
 
 # By Linux's numbers, which the nodes use whatever the controller runs.
 SIGNALS = {
@@ -17,9 +17,13 @@ SIGNALS = {
     7: "SIGBUS",
     8: "SIGFPE",
     9: "SIGKILL",
+    10: "SIGUSR1",
     11: "SIGSEGV",
+    12: "SIGUSR2",
     13: "SIGPIPE",
     15: "SIGTERM",
+    24: "SIGXCPU",
+    25: "SIGXFSZ",
 }
 _SIGHUP = 1
 _SIGINT = 2
@@ -32,7 +36,11 @@ _IN_WORDS = {
     "Bus error": 7,
     "Floating point exception": 8,
     "Killed": 9,
+    "User defined signal 1": 10,
     "Segmentation fault": 11,
+    "User defined signal 2": 12,
+    "CPU time limit exceeded": 24,
+    "File size limit exceeded": 25,
 }
 _NUMBERS = {name: number for number, name in SIGNALS.items()} | _IN_WORDS
 _WORDS = "|".join(_IN_WORDS)
@@ -52,7 +60,8 @@ _DEATHS = [
         r"(?:KILLED BY SIGNAL:|Caught signal) (?P<signal>\d{1,2}) \(",  # MPICH, UCX
         r"\*\*\* (?P<name>SIG(?:SEGV|BUS|ILL|FPE|ABRT)) received",  # Ray
         r"^(?:[\w.-]+ )?exited with code (?P<code>\d{1,3})$",  # compose
-        r"(?:ssh exited|^command terminated) with exit code (?P<code>\d{1,3})",  # pdsh, kubectl
+        # pdsh, kubectl and `ray job`
+        r"(?:ssh exited|^command terminated|entrypoint command failed) with exit code (?P<code>\d{1,3})",
         r"Main process exited, code=(?:exited, status=(?P<code>\d{1,3})|\w+, status=(?P<signal>\d{1,2}))/",  # systemd
         rf"^srun: error: \S+ tasks? [\d,-]+: (?:(?P<name>{_WORDS}|Terminated)|Exited with exit code "
         rf"(?P<code>\d{{1,3}}))",
@@ -95,6 +104,15 @@ class Death:
     rank: int | None = None
     may_be_clean_up: bool = False  # a KILL may have come from its own launcher
     sender: Sender = ""
+    late: bool = False  # it was reported after the launcher had been told to stop
+
+
+def signal_from_outside(signal: str, line: str, time: float | None, sender: Sender = "") -> Death:
+    """Return the death by a signal, which is given by name or number. HUP and INT come from a terminal."""
+    number = int(signal) if signal.isdigit() else _NUMBERS.get(signal, _SIGTERM)
+    if number in (_SIGHUP, _SIGINT):
+        sender = "terminal"
+    return Death(-number, line, time, sender=sender)
 
 
 def as_signal(code: int) -> int:
@@ -153,10 +171,7 @@ class LauncherLog:
     def _read_stop(self, time: float | None, text: str) -> bool:
         """Read a line which says that the launcher was told to stop, or that it stops a worker."""
         if found := _SIGNALLED.search(text):
-            signal = found[1] or found[2]
-            number = int(signal) if signal.isdigit() else _NUMBERS.get(signal, _SIGTERM)
-            sender: Sender = "terminal" if number in (_SIGHUP, _SIGINT) else ""
-            self._note_signal(Death(-number, text, time, sender=sender))
+            self._note_signal(signal_from_outside(found[1] or found[2], text, time))
         elif _CANCELLED.search(text):
             self._kills_itself = True
             self._note_signal(Death(-_SIGTERM, text, time, sender=self._who_cancelled(text)))
@@ -235,6 +250,7 @@ class LauncherLog:
             self.may_restart = True
         rank = self._rank(fields, writer)
         death = Death(code, text, time, rank, may_be_clean_up=bool(_CLEANS_UP_WITH_KILL.search(text)))
+        death.late = self.signalled is not None
         self.deaths.setdefault(fields.get("pid", f"code {code}"), death)
 
     def _rank(self, fields: dict[str, str], writer: int | None) -> int | None:

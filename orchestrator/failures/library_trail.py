@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 _WARNING = re.compile(r"(\S+\.(?:cc?|cpp|cu|h)):\d+ (?:\(\w+\) )?NCCL WARN (.*)")
 _PASSED_UP = re.compile(r"NCCL INFO (\S+\.(?:cc?|cpp|cu|h)):\d+ (?:\(\w+\) )?-> \d")
+_FAILED_TO_START = re.compile(r"NCCL INFO (?:\S*/)?(?:init|group)\.cc:\d+ (?:\(\w+\) )?-> [1-6]")
+_QUOTED_WARNING = re.compile(r"Last NCCL warning.{0,60}?'(.+)'")  # as XLA passes it on
 _ECHO = re.compile(r"NCCL INFO ([NR]CCL_\w+) set by environment to (\S{1,80}?)\.?$")
 _NODES = re.compile(r"NCCL INFO .*\bnNodes (\d{1,7})")
 _MOST_KEPT = 64
@@ -118,6 +120,17 @@ class LibraryTrail:
         if settings:
             fix += f" It ran with {', '.join(settings)}."
         return fix
+
+
+def reached_the_caller(text: str) -> bool:
+    """Return True if the line shows an error that was passed all the way up, so that the library gave up."""
+    return "NCCL INFO" in text and bool(_FAILED_TO_START.search(text))
+
+
+def warning_quoted_in(text: str) -> str:
+    """Return the library's last warning if a framework's error quotes it, or else ""."""
+    found = _QUOTED_WARNING.search(text)
+    return found[1] if found else ""
 
 
 def _place_of_files(files: list[str]) -> Place | None:

@@ -65,11 +65,21 @@ _MISTAKE = re.compile(
     r"(?:Type|Value|Attribute|Name|Key|Index|Assertion|Import)Error|\S*(?:Schema|InvalidURL|Validation)"
 )
 
-_SYSTEM = re.compile(r"\[Errno -?\d+\]|\(os error \d+\)|^(?:BlockingIO|ChildProcess)Error|Operation not permitted")
+# An errno as Python, Rust or C passes it on, by its number or its words.
+_SYSTEM = re.compile(
+    r"\[Errno -?\d+\]|\(os error \d+\)|\bOs \{ code: \d|\berrno ?[=:] ?[1-9]|^(?:BlockingIO|ChildProcess)Error"
+    r"|Operation not (?:permitted|supported)|Resource temporarily unavailable|Function not implemented"
+    r"|Device or resource busy|(?:Input/output|I/O) error|Cannot allocate memory|Memory allocation (?:still )?failed"
+)
 # An errno that says that the program asked for the wrong thing.
 _CALLERS_FAULT = re.compile(r"Is a directory|Not a directory|Bad file descriptor|File name too long")
 _SYSTEM_ADVICE = (
     (r"temporarily unavailable", "A limit on processes or memory was reached (`ulimit -a`), or a file is locked."),
+    (r"allocat", "Memory or address space ran out: check `free` and `ulimit -v`."),
+    (
+        r"\block|I/O error|Input/output",
+        "The file system failed or has no locks, as a shared one may: check `dmesg -T`, or use a local disk.",
+    ),
     (r"File too large", "Raise the limit on a file's size (`ulimit -f`), or write to another file system."),
     (r"not permitted", "Check the user's rights, the mount's options and what the container allows."),
     (
@@ -97,7 +107,7 @@ def advice(message: str, frames: Sequence[str] = ()) -> str | None:
         return f"The system's loader could not load a library. {_choose(_LOADER_ADVICE, message)}"
     if _BUG.match(message):
         return None
-    if _is_remote(message, frames):
+    if is_remote(message, frames):
         return f"A request to a remote service failed. {_choose(_REMOTE_ADVICE, message)}"
     if _SYSTEM.search(message) and not _CALLERS_FAULT.search(message):
         return f"The operating system refused a call. {_choose(_SYSTEM_ADVICE, message)}"
@@ -106,7 +116,8 @@ def advice(message: str, frames: Sequence[str] = ()) -> str | None:
     return None
 
 
-def _is_remote(message: str, frames: Sequence[str]) -> bool:
+def is_remote(message: str, frames: Sequence[str]) -> bool:
+    """Return True if the error is a remote service's answer, or its client's."""
     if _STATUS.search(message) or _ANSWER.search(message):
         return True
     from_a_client = _RAISED_BY_A_CLIENT.match(message) or any(_FRAME_OF_A_CLIENT.search(line) for line in frames)

@@ -18,7 +18,7 @@ ERROR = re.compile(
 )
 # A process does not go on after these.
 FATAL = re.compile(
-    r"\bFATAL\b|(?:^|\W)[Ff]atal(?: [Ee]rror)?(?::| in P?MPI_)|what\(\):|terminate called without"
+    r"\bFATAL\b|(?:^|\W)(?:Fatal|[Ff]atal [Ee]rror)(?::| in P?MPI_)|what\(\):|terminate called without"
     r"|Check failed: |panicked at"
     r"|Assertion .* failed|MPI_ABORT was invoked|\*\*\* An error occurred in MPI_"
     r"|: command not found|: exec format error|error while loading shared libraries"
@@ -29,10 +29,11 @@ FATAL = re.compile(
 )
 # A process may go on after these, so they count only at the end of a log.
 SERIOUS = re.compile(
-    r"(?<!=)\b(?:ERROR|CRITICAL)\b|^(?:\S+: )?(?:[Ee]rror|Failed(?! to parse)|FAILED)\b[: ]"
+    r"(?<!=)\b(?:ERROR|CRITICAL)\b(?!.{0,20}\bINFO:)|^(?:\S+: )?(?:[Ee]rror|Failed(?! to parse)|FAILED)\b[: ]"
     r"|\w(?:Error|Exception): (?!\d+\.\d+$)"
     r"|NCCL WARN .{0,500}[Ff]ail|\[E\d* [\d:. ]*\w+\.cpp|^\S+: .*(?:Permission denied|No such file or directory)"
     r"|^ *× \w"  # uv and pip
+    r"|(?:^|\W)fatal: |[,.;] giving up\W*$"
 )
 # A command's own complaint, such as `df: ...`. Whatever ran that command may go on.
 FROM_A_COMMAND = re.compile(r"(?!error|fatal)[a-z/][\w/.+-]*: ")
@@ -47,6 +48,11 @@ GIVES_UP = re.compile(
 MAKES_DO = re.compile(
     r"(?i)[,.;:-] +(?:so |will |now )?(?:\w+ing|use|default)\b|\b(?:will|instead|disabled|optional)\b"
 )
+# The help that a program prints below its error, which is no sign that anything went on.
+ADVICE = re.compile(
+    r"(?:Please|Also|Try|See|Use|Run|Check|Make sure|Did you mean|Set the|You (?:may|can|must|need)|It is also"
+    r"|To [a-z]+|For more|If (?:you|this)|Hint|Usage|usage:)\b[ :]*(?:[a-z'\"`]|$)"
+)
 # What a shell prints under `set -x`, before it runs each command.
 SHELL_TRACE = re.compile(r"\++(?: |\S*:\d+\S* )")
 STARTS_A_PROGRAM = re.compile(r"[ /](?:python[\d.]*|torchrun|srun|mpirun|deepspeed|accelerate|swift|ray|vllm) ")
@@ -59,6 +65,7 @@ WINDS_UP = re.compile(
 # What a dying process and its launcher print, which is therefore no sign of life.
 AFTERMATH = re.compile(
     r"\s|$|frame #|wandb:|[-=*]{5}|\[?[EWI]\d{3,4} |.*NCCL (?:INFO|WARN)|.*(?:Warning: |warn\()"
+    r"|(?:logging.cc:\d+: +)?(?:PC: )?@ +0x"  # Ray's stack
     r"|INFO: +(?:\S+ - \S+ \S+ \S+ 50\d |Shutting down|.{0,30}shutdown|Finished server)"  # uvicorn
 )
 # The work came to its normal end.

@@ -28,7 +28,7 @@ _REPEATED = re.compile(r"(?:\[32m)? \[repeated \d+x across cluster\].*")
 _VARYING = re.compile(r"[^\W_]*\d[^\W_]*")
 # Lines of NCCL and RCCL whose start is fixed, so that whatever stands before it is a prefix.
 _LIBRARY_LINE = re.compile(
-    r"(?P<prefix>[\[(<].{1,80}?[\])>]:? ?|[\w.|/-]{0,30}\d(?:[:>]| ?\|) )"
+    r"(?P<prefix>[\[(<].{1,80}?[\])>]:? ?|[\w.|/-]{0,30}\d ?(?:[:|]|[=>-]?>) )"
     r"(?:Last error:$|nccl[A-Z]\w+: |[\w.-]+:\d+:\d+ \[\d+\] )"
 )
 _LONGEST_PREFIX = 200

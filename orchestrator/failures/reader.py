@@ -9,11 +9,10 @@ import re
 from collections import deque
 from itertools import dropwhile, islice
 
-from orchestrator.failures import phrases, signatures, waiting
+from orchestrator.failures import library_trail, phrases, signatures, stop_notices, waiting
 from orchestrator.failures.clues import LONG_LIFETIME, MOST_CLUES, SHORT_LIFETIME, Clue
 from orchestrator.failures.collector import Collector
-from orchestrator.failures.launchers import LauncherLog
-from orchestrator.failures.library_trail import LibraryTrail
+from orchestrator.failures.launchers import Death, LauncherLog
 from orchestrator.failures.missing_ranks import RankReports
 from orchestrator.failures.model import Log
 from orchestrator.failures.prefixes import TRACEBACK, ParsedLine, Prefixes
@@ -34,6 +33,7 @@ _MESSAGE_FOLLOWS = re.compile(r":$|validation errors? for \w+$")
 _LOW_LOG_LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b")
 _LINES_OF_A_MESSAGE = 4  # after an exception's first
 _LINES_THAT_SHOW_THE_LOSS = 16  # at the end of a block
+_LINES_THAT_ANNOUNCE_A_STOP = 16
 _LIFETIME_OF_A_MILD_ERROR = 2  # one more line may give a hint
 _LONGEST_LINE = 4000
 _RECENT_LINES = 128
@@ -46,7 +46,7 @@ class LogReader:
     def __init__(self, lines: Log, first_rank: int | None = None, stderr: Log | None = None) -> None:
         self.launcher = LauncherLog(first_rank)
         self.rank_reports = RankReports()
-        self.library_trail = LibraryTrail()
+        self.library_trail = library_trail.LibraryTrail()
         self.nan: Clue | None = None  # where the loss became NaN, if it stayed so
         self.world_size: WorldSize | None = None  # the largest that any line reports
         self.tail: deque[str] = deque(maxlen=_TAIL_LINES)  # the last lines that are not empty
@@ -62,6 +62,7 @@ class LogReader:
         self._fatal_error: Clue | None = None
         self._mild_error: Clue | None = None  # it counts only as the last words of a log with no training
         self._nccl_warning: Clue | None = None
+        self._stop_notice: tuple[Clue, Death] | None = None
         self._has_trained = False
         self._has_had_nan = False
         self._open_messages: dict[tuple[int | None, str], Clue] = {}  # unknown exceptions, by rank and process
@@ -89,6 +90,14 @@ class LogReader:
         """A line that sounds like the end of a process, has no signature, and was not outlived."""
         mild_error = None if self._has_trained else self._mild_error
         return _unless_outlived(self._fatal_error) or _unless_outlived(mild_error)
+
+    @property
+    def stop_notice(self) -> Death | None:
+        """The signal that a process or its shell told of, if the job did not go on after it."""
+        if not self._stop_notice:
+            return None
+        clue, death = self._stop_notice
+        return None if clue.outlived else death
 
     def last_words(self, rank: int | None) -> str | None:
         """Return the last line that this rank may have printed before it died, as `sys.exit("why")` does."""
@@ -126,6 +135,8 @@ class LogReader:
         lines_of_stdout = self._lines_read
         self._read_stream(stderr)
 
+        if has_finished:
+            self._stop_notice = None
         if self._fatal_error and self._fatal_error.short_lived and has_finished:
             self._fatal_error.outlived = True
         for clue in self.clues:
@@ -227,6 +238,8 @@ class LogReader:
             clue = self._new_clue(signature, time, line)
             clue.doubtful = signature.warning or (is_warning and signature.role != "stall")
             self._collector.add(clue)
+        elif not goes_on and (notice := stop_notices.read(time, line.text)):
+            self._note_stop_notice(notice, line)
         elif not self.launcher.in_summary:
             self._read_ordinary(time, line, raw, harmless=is_warning or bool(signature))
 
@@ -287,6 +300,8 @@ class LogReader:
         clue.number = self._lines_read
         if clue.kind == "collective-error" and (warning := _unless_outlived(self._nccl_warning)):
             clue.library_error = warning.line
+        elif clue.kind == "collective-error":
+            clue.library_error = library_trail.warning_quoted_in(line.text)
         if clue.role == "stall":
             clue.lifetime = SHORT_LIFETIME
         if self.launcher.signalled or (clue.role != "cause" and self._survival.training_has_finished()):
@@ -298,6 +313,8 @@ class LogReader:
         known = signatures.match(line.text, "\n".join(traceback.frames))
         is_vague = not known or known.role == "wrapper" or known is signatures.BY_KIND["collective-error"]
         wait = waiting.signature_of_wait(line.text, traceback) if is_vague else None
+        if known and wait and wait.kind == "wait-timeout":  # a parent that waited for its child says so better
+            wait = None
         clue = self._new_clue(wait or known, time, line)
         if is_vague and len(self._open_messages) < MOST_CLUES:
             self._open_messages[line.rank, line.process] = clue
@@ -337,6 +354,9 @@ class LogReader:
                 self.nan = Clue(None, line.text or raw, time, line.rank)
                 self._has_had_nan = True
         self._doubt_if_the_job_goes_on(line.text)
+        if library_trail.reached_the_caller(line.text) and not self.fatal_error:
+            if warning := _unless_outlived(self._nccl_warning):
+                self._keep_fatal_error(time, line._replace(text=f"NCCL WARN {warning.line}"), SHORT_LIFETIME)
 
         if not harmless:
             self._note_nccl_warning(time, line)
@@ -347,6 +367,18 @@ class LogReader:
             self._survival.note_line(line, raw, loss)
             if was_watching and not self._survival.watched:
                 self._tracebacks.unfinished.clear()
+
+    def _note_stop_notice(self, notice: Death, line: ParsedLine) -> None:
+        """Keep the first notice of a signal, unless the job had finished or was shutting down of its own accord."""
+        latest = islice(reversed(self._recent), _LINES_THAT_ANNOUNCE_A_STOP)
+        is_expected = any(phrases.WINDS_UP.search(raw) and phrases.GOES_ON.search(raw) for raw in latest)
+        if self.stop_notice or is_expected or self._survival.training_has_finished():
+            return
+        clue = self._new_clue(None, notice.time, line)
+        if line.process:  # one worker of many
+            clue.lifetime = SHORT_LIFETIME
+        self._stop_notice = clue, notice
+        self._survival.watch(clue)
 
     def _note_world_size(self, text: str) -> None:
         reported = world_size_in(text)

@@ -14,6 +14,7 @@ from orchestrator.failures.prefixes import ParsedLine
 from orchestrator.failures.progress import Tracker
 from orchestrator.text import printable
 
+_COUNT_OF_A_BAR = re.compile(r"\| *(\d{1,12})/\d+ \[")
 _ACTIVITY_OF_A_STEP = 30
 _STEPS_THAT_SHOW_A_RESTART = 3
 _LINES_TO_CATCH_UP_ON = 8
@@ -31,12 +32,14 @@ class Survival:
         self._progress = Tracker()
         self._finished = False
         self._steps_since_death = 0
+        self._bar_count: int | None = None  # of the last progress bar since the latest error
         self._outlived_shapes: set[str] = set()
 
     def watch(self, clue: Clue) -> None:
         if not self.watched:
             self._catch_up()
         clue.seen_at = self.activity
+        self._bar_count = None
         self.watched.append(clue)
 
     def unwatch(self, clue: Clue) -> None:
@@ -74,21 +77,31 @@ class Survival:
                 self.activity += LONG_LIFETIME
         elif stepped or trained:
             self._note_step()
-        elif not phrases.AFTERMATH.match(text):
+        elif not phrases.AFTERMATH.match(text) and not phrases.ADVICE.match(text):
             self.activity += 1
 
-        at_work = not has_bar and bool(phrases.AT_WORK.search(text))
+        at_work = self._bar_has_moved(raw) if has_bar else bool(phrases.AT_WORK.search(text))
+        begins_work = has_bar or bool(phrases.BEGINS_WORK.match(text))
         wait_is_over = bool(phrases.WAIT_IS_OVER.search(raw))
         for clue in list(self.watched):
             if (
                 self.activity_since(clue) >= clue.lifetime
                 or (trained and clue.catchable)
+                or (trained and clue.process and clue.process == line.process and clue.traceback)  # it was quoted
+                or (begins_work and clue.lifetime < SHORT_LIFETIME)
                 or (at_work and clue.catchable and not (clue.precise or clue.confirmed))
                 or (wait_is_over and clue.short_lived)
             ):
                 self._outlive(clue)
         if not phrases.AFTERMATH.match(text) and not phrases.WINDS_UP.search(text):
             self._judge_by_process(line)
+
+    def _bar_has_moved(self, raw: str) -> bool:
+        """Return True if this progress bar has counted on since the last one. A dying process only draws it again."""
+        before = self._bar_count
+        found = _COUNT_OF_A_BAR.search(raw)
+        self._bar_count = int(found[1]) if found else None
+        return before is not None and self._bar_count is not None and self._bar_count > before
 
     def outlive_last_words(self) -> None:
         """Mark as outlived the unknown errors that count only at the end of a log."""

@@ -25,7 +25,14 @@ _SIGKILL = -9
 _SIGPIPE = -13
 _ASKED_TO_STOP = (-1, -2, -15)  # HUP, INT and TERM
 _NOT_FOUND = 127
-_KIND_OF_SIGNAL = {_SIGKILL: "killed", _SIGPIPE: "broken-pipe", **dict.fromkeys(_ASKED_TO_STOP, "terminated")}
+_WARNINGS_AND_LIMITS = (-10, -12, -24, -25)  # USR1, USR2, XCPU and XFSZ
+_KIND_OF_SIGNAL = {
+    _SIGKILL: "killed",
+    _SIGPIPE: "broken-pipe",
+    **dict.fromkeys(_ASKED_TO_STOP + _WARNINGS_AND_LIMITS, "terminated"),
+}
+# Any rank at either end of a connection or a collective may report these.
+_KINDS_THAT_A_WITNESS_REPORTS = (*KINDS_OF_WAITING, "cannot-connect", "collective-mismatch", "rank-mismatch")
 _KINDS_THAT_END_IN_SIGKILL = ("host-out-of-memory", "time-limit", "preempted", "node-lost")
 # Raised by a peer's death as readily as by a server that is down.
 _CONNECTION_ERROR = re.compile(
@@ -81,7 +88,7 @@ class Candidate:
     @property
     def only_waited(self) -> bool:
         """True for the error of a rank that waited for another, which is therefore not at fault."""
-        return self.weight >= Weight.SYMPTOM and self.kind in KINDS_OF_WAITING and not self.was_awaited
+        return self.weight >= Weight.SYMPTOM and self.kind in _KINDS_THAT_A_WITNESS_REPORTS and not self.was_awaited
 
     @property
     def wording(self) -> Signature:
@@ -116,6 +123,8 @@ class Suspect:
         self.log = LogReader(node.lines, node.first_rank, node.stderr)
         # The processes that died without being asked to stop.
         self.deaths = [death for death in self.log.launcher.deaths.values() if death.code not in _ASKED_TO_STOP]
+        if self._failed_only_after_it_was_cancelled():
+            self.deaths = []
         self._clues = self._clues_that_count()
         self.candidates = [] if node.state == "succeeded" else list(self._candidates())
         for candidate in self.candidates:
@@ -170,6 +179,14 @@ class Suspect:
     def _something_died(self) -> bool:
         return bool(self.deaths) or self.node.state == "failed"
 
+    def _failed_only_after_it_was_cancelled(self) -> bool:
+        """Return True if the job's errors, and the exit codes that they brought about, all followed a cancellation."""
+        if self.node.state != "unknown" or not self._was_cancelled:
+            return False
+        errors = [clue for clue in self.log.clues if not (clue.outlived or clue.handled or clue.doubtful)]
+        are_late = all(clue.late for clue in errors) and all(death.late and death.code > 0 for death in self.deaths)
+        return bool(errors) and are_late
+
     def _clues_that_count(self) -> list[Clue]:
         """Return the clues that were not outlived, and are no after-effects of others."""
         found = [clue for clue in self.log.clues if not clue.handled or clue.confirmed or self._something_died]
@@ -204,7 +221,8 @@ class Suspect:
             return any(each.role == "stall" for each in earlier) and not self._something_died
 
         errors_before = [each for each in earlier if not each.doubtful and each.role != "stall"]
-        if clue.role == "cause" and not clue.precise and clue.rank is not None:
+        may_be_garbage = clue.kind == "collective-mismatch" and clue.traceback
+        if clue.rank is not None and (may_be_garbage or (clue.role == "cause" and not clue.precise)):
             # A rank whose collective has timed out goes on with a dead communicator, or with garbage for a result.
             if any(each.kind == "collective-timeout" and each.rank == clue.rank for each in errors_before):
                 return True
@@ -418,7 +436,8 @@ class Suspect:
             return
 
         is_cancelled = node.state == "unknown" and self._was_cancelled
-        if not is_cancelled and (sign := self._sign_of_silent_death()):
+        notice = self.log.stop_notice if node.state == "unknown" else None
+        if not is_cancelled and not notice and (sign := self._sign_of_silent_death()):
             yield Candidate(
                 weight=Weight.HINT,
                 kind="unknown",
@@ -428,7 +447,7 @@ class Suspect:
                 doubtful=True,
                 signature=BY_KIND["unknown"]._replace(silent_death=True),
             )
-        elif node.state == "unknown" and (death := launcher.signalled or launcher.first_death):
+        elif node.state == "unknown" and (death := launcher.signalled or notice or launcher.first_death):
             candidate = self._from_death(death)
             candidate.weight = Weight.HINT
             yield candidate

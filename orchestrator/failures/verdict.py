@@ -116,7 +116,8 @@ def _blame_on_weak_evidence(ranking: list[_Blame], suspects: list[Suspect]) -> _
     symptoms = [each for each in ranking if each.candidate.weight == Weight.SYMPTOM and not each.candidate.doubtful]
     if symptoms and (blame.candidate.doubtful or blame.candidate.weight >= Weight.HINT):
         blame = symptoms[0]  # a time-out means that nobody had died
-    if blame.candidate.weight < Weight.SYMPTOM:
+    # Whoever holds a lock takes no part in what the logs count, and may be on any node.
+    if blame.candidate.weight < Weight.SYMPTOM or blame.candidate.kind == "wait-timeout":
         return blame
     return _rank_waited_for(blame, suspects) or _nobody_was_late(blame, suspects) or _peer_waited_for(blame, suspects)
 

@@ -2,15 +2,18 @@
 
 Such exceptions have too many wordings to list. They come from a collective of any framework, as their frame or their
 words show, and speak of a time-out or a lost peer. A collective that refuses its arguments speaks of neither.
+
+A process may also wait outside any collective: for a lock, a file or an answer that another process is to give.
 """
 
 import re
 
+from orchestrator.failures import origins
 from orchestrator.failures.signatures import BY_KIND
 from orchestrator.failures.signatures.model import Signature
 from orchestrator.failures.tracebacks import Traceback
 
-KINDS_OF_WAITING = ("peer-lost", "collective-timeout", "rendezvous-timeout")
+KINDS_OF_WAITING = ("peer-lost", "collective-timeout", "rendezvous-timeout", "wait-timeout")
 
 _COLLECTIVE = (
     r"(?:barrier|broadcast|all_?reduce|all_?gather|all_?to_?all|reduce_scatter|gather|scatter|reduce|i?send|i?recv)"
@@ -37,6 +40,22 @@ _PEER_WENT_AWAY = re.compile(
     r"|(?:task|rank|peer)[ :]\d+ (?:is down|died|has (?:died|crashed|exited))"
 )
 _WAITED = re.compile(r"(?i)monitored ?barrier|while waiting")
+_FRAME_OF_A_WAIT = re.compile(
+    r", in \w*(?:(?<![a-z])wait|acquire|handshake)|/(?:filelock|portalocker|fasteners)/"
+    r"|\.(?:acquire|wait)\(|\bray\.get\("
+)
+_WAS_WAITING = re.compile(r"(?i)\bwait(?:ed|ing)\b|(?:\b|file)lock\b|GetTimeoutError")
+_FOR_ITS_OWN_DATA = re.compile(r"(?i)loader|\bbatch|prefetch")  # then this rank is the one that holds up the others
+_RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after) [\d.]+ ?(?:s|sec\w*|min\w*)\b")
+_LOCK_IS_HELD = re.compile(
+    r"(?i)\block\b.{0,300} could not be acquired"
+    r"|(?:could ?n.?t|failed to|unable to) (?:acquire|obtain) (?:\w+ ){0,2}lock"
+    r"|^[\w.]*(?:AlreadyLocked|LockTimeout)|database is locked"
+)
+_OTHERS_ARE_LATE = re.compile(
+    r"(?i)\b(?:other (?:ranks?|nodes?|processes)|rank[ _](?:0|zero)|main process) "
+    r"(?:that )?(?:did ?n.t|never|has not|have not) (?:finish|complete|arrive|write|respond|produce|create|signal)"
+)
 # The caller's own mistakes, such as an argument named `timeout` of the wrong type.
 _MISTAKE = re.compile(r"(?:Type|Value|Attribute|Name|Key|Index|Assertion|NotImplemented)Error")
 
@@ -48,8 +67,21 @@ def raised_in_a_collective(traceback: Traceback) -> bool:
 
 def signature_of_wait(message: str, traceback: Traceback) -> Signature | None:
     """Return the signature of a time-out or a lost peer, if this exception was one. `message` may be several lines."""
-    if _MISTAKE.match(message) or not (raised_in_a_collective(traceback) or _SAYS_COLLECTIVE.search(message)):
+    if _LOCK_IS_HELD.search(message) or _OTHERS_ARE_LATE.search(message):
+        return BY_KIND["wait-timeout"]
+    if _MISTAKE.match(message):
         return None
+    if raised_in_a_collective(traceback) or _SAYS_COLLECTIVE.search(message):
+        return _wait_in_a_collective(message, traceback)
+    if _FOR_ITS_OWN_DATA.search(message) or origins.is_remote(message, traceback.last_frame):
+        return None
+    was_waiting = _WAS_WAITING.search(message) or _FRAME_OF_A_WAIT.search("\n".join(traceback.last_frame))
+    if was_waiting and _RAN_OUT.search(message):
+        return BY_KIND["wait-timeout"]
+    return None
+
+
+def _wait_in_a_collective(message: str, traceback: Traceback) -> Signature | None:
     if _TIMED_OUT.search(message):
         at_the_start = any(_AT_THE_START.search(line) for line in traceback.last_frame)
         return BY_KIND["rendezvous-timeout" if at_the_start else "collective-timeout"]

@@ -172,6 +172,7 @@ WORDING = {
     "launch-failed": ["srun: error: task 3 launch failed: Unspecified error"],
     "command-not-found": ["sh: 1: orted: not found"],
     "hang": ["[2026-01-01 10:00:00 TP1] Watchdog timeout (self.watchdog_timeout=300)"],
+    "wait-timeout": ["threading.BrokenBarrierError"],
     "rank-mismatch": ["RuntimeError: DDP expects same model across all ranks, but Rank 1 has 4 params"],
     "unknown": ["RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly"],
 }

@@ -400,3 +400,84 @@ def test_a_process_that_aborts_because_a_peer_died_is_not_blamed(why_of):
 def test_a_remote_call_that_timed_out_only_waited(why_of):
     waited = raised("RuntimeError: RPC ran for more than set timeout", "/v/site-packages/torch/distributed/rpc/api.py")
     assert why_of({"a.log": rank(1, waited), "b.log": STEPS}).node == "b"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        raised("filelock._error.Timeout: The file lock '/data/a.lock' could not be acquired."),
+        raised("TimeoutError: no index.json after 60 s", source="ready.wait(60)"),
+        raised("RuntimeError: waited 300 s for /data/done, and timed out"),
+        raised("ValueError: this rank has loaded, but there are other ranks that didn't finish"),
+    ],
+)
+def test_a_rank_that_waited_for_a_lock_or_a_file_is_not_blamed(why_of, lines):
+    verdict = why_of({"a.log": started([0]), "b.log": rank(5, lines)})
+    assert (verdict.kind, verdict.rank, verdict.blameless) == ("wait-timeout", None, True)
+
+
+def test_the_error_of_the_rank_that_held_a_lock_comes_before_the_wait_for_it(why_of):
+    waited = raised("filelock._error.Timeout: The file lock '/data/a.lock' could not be acquired.")
+    verdict = why_of({"a.log": rank(1, waited), "b.log": rank(8, raised("KeyError: 'text'"))})
+    assert (verdict.node, verdict.rank, verdict.victims) == ("b", 8, ["a"])
+
+
+def test_a_wait_for_a_remote_service_is_that_services_failure(why_of):
+    verdict = why_of({"a.log": raised("httpx.ReadTimeout: timed out waiting for the answer")})
+    assert "remote service" in verdict.fix
+
+
+def test_garbage_for_a_size_is_no_lack_of_memory(why_of):
+    frames = ["Traceback (most recent call last):", f'  File "{C10D}", line 4, in all_gather_object', "    resize()"]
+    lines = rank(1, [*frames, "torch.OutOfMemoryError: HIP out of memory. Tried to allocate more than 1EB memory."])
+    verdict = why_of({"a.log": lines})
+    assert (verdict.kind, verdict.rank) == ("collective-mismatch", None)
+    assert why_of({"a.log": [watchdog(1), *lines]}).kind == "collective-timeout"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("*** SIGTERM received at time=1767261600 on cpu 3 ***", "from outside by SIGTERM"),
+        ("[rank: 1] Received SIGTERM: 15", "from outside by SIGTERM"),
+        ("run.sh: line 4:  812 Hangup                  python train.py", "terminal closed"),
+        ("Detected KeyboardInterrupt, attempting graceful shutdown ...", "Ctrl-C"),
+        ("Job 'raysubmit_7' was stopped", "through Ray"),
+    ],
+)
+def test_a_notice_of_a_signal_counts_only_if_it_cut_the_job_short(why_of, line, words):
+    assert words in why_of({"a.log": [*STEPS, line]}).cause
+    assert why_of({"a.log": [*STEPS[:2], line, *STEPS[2:]]}) is None
+    assert why_of({"a.log": [*STEPS, "Training completed", line]}) is None
+    assert why_of({"a.log": [*STEPS, *raised("KeyError: 'text'"), line]}).cause == "KeyError: 'text'"
+
+
+def test_a_helper_that_the_script_stops_is_no_failure(why_of):
+    assert why_of({"a.log": [*STEPS, "run.sh: line 4:  812 Terminated              amd-smi monitor"]}) is None
+
+
+def test_an_error_that_follows_a_cancellation_is_no_cause(why_of):
+    cancelled = CANCELLED.format("JOB 7", "")
+    error = rank(2, raised("FileNotFoundError: [Errno 2] No such file or directory"))
+    exited = "srun: error: oak1: task 2: Exited with exit code 1"
+    assert "cancelled" in why_of({"a.log": [cancelled, *error, exited]}).cause
+    assert "FileNotFoundError" in why_of({"a.log": [*error, cancelled, exited]}).cause
+
+
+def test_a_warning_that_the_library_passed_all_the_way_up_is_a_failure(why_of):
+    warning = "oak1:7:7 [0] graph/rings.cc:51 NCCL WARN ring 0 is odd"
+    assert why_of({"a.log": [warning]}) is None
+    assert "topology" in why_of({"a.log": [warning, "oak1:7:7 [0] NCCL INFO init.cc:900 -> 3"]}).cause
+
+
+def test_a_bar_that_counts_on_shows_that_an_exception_was_caught(why_of):
+    caught = raised("ValueError: no answer in this sample", top="score")
+    bars = [f"Scoring: {count}0%|#  | {count}/10 [00:01<00:09,  1.00s/it]" for count in (2, 3)]
+    assert why_of({"a.log": [*caught, *bars]}) is None
+    assert why_of({"a.log": [*caught, bars[0], bars[0]]}).kind == "python-exception"
+
+
+def test_the_help_below_an_error_is_no_sign_of_life(why_of):
+    error = "Could not find the profile 'big'"
+    assert error in why_of({"a.log": [error, "Please check its name.", "Try `list`.", "See the manual."]}).cause
+    assert why_of({"a.log": [error, "Loading the small one"]}) is None

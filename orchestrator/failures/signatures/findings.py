@@ -19,6 +19,11 @@ BY_SENDER = {
         "the job was cancelled through its scheduler",
         "The line shown gives the reason, and the scheduler's records have more: `bhist -l JOB`, or `qstat -xf JOB`.",
     ),
+    "ray": finding(
+        "terminated",
+        "the job was stopped through Ray (`ray job stop`, or its dashboard)",
+        "The log shows no fault of the job's. `ray job status JOB` has what Ray knows.",
+    ),
     "launcher": finding(
         "terminated",
         "stopped by its launcher with {line}, because another process of the job had ended",
@@ -82,6 +87,18 @@ FINDINGS = (
         "interrupted by SIGINT, as from Ctrl-C in its terminal",
         "The log shows no fault of the job's. If it had hung, `orch stacks` shows where the next time.",
         signal="SIGINT",
+    ),
+    finding(
+        "terminated",
+        "stopped by SIGXCPU: it reached its limit on CPU time",
+        "Raise the limit (`ulimit -t`). A login node often sets one, so run the job on a compute node.",
+        signal="SIGXCPU",
+    ),
+    finding(
+        "terminated",
+        "stopped by SIGXFSZ: a file reached the limit on its size",
+        "Raise the limit (`ulimit -f`), or write smaller files.",
+        signal="SIGXFSZ",
     ),
     finding(
         "terminated",

@@ -27,6 +27,7 @@ ECHOES = (
             r"Failed to establish connection to the \S*metrics exporter",  # Ray
             r"Engine core proc \S+ died unexpectedly, shutting down client",  # vLLM, at a normal exit too
             r"pid \d+ died, exit code: -15",  # and so is this
+            r"fatal: (?:not a git repository|detected dubious ownership)",  # a logger asks for the commit
             r"Failed to open libibverbs",  # NCCL goes on with sockets
         ),
         "",
@@ -36,6 +37,15 @@ ECHOES = (
 
 # They read like causes, but an earlier failure brings them about.
 AFTER_EFFECTS = (
+    Signature(
+        "collective-mismatch",
+        "symptom",
+        (r"Tried to allocate (?:more than 1EB|\d{4,}\.\d+ GiB)", r"Storage size calculation overflowed"),
+        "a collective gave this rank garbage for a size: the ranks called different collectives, or one timed out",
+        "Memory is not short. Look for calls that only some ranks make, or make in another order. "
+        "`--set env.TORCH_DISTRIBUTED_DEBUG=DETAIL` shows each rank's.",
+        within=r"in (?:all_gather|gather|broadcast|scatter|recv)_object",
+    ),
     Signature(
         "build-failed",
         "wrapper",

@@ -172,6 +172,15 @@ CAUSES = (
 # The most telling first.
 SYMPTOMS = (
     Signature(
+        "wait-timeout",
+        "symptom",
+        (r"^[\w.]*BrokenBarrierError",),  # `waiting.py` finds the rest
+        "a wait for another process timed out, and no log says what held that one up: {line}",
+        "The process that reports this only waited. Look at the one that holds the lock or does the work, often the "
+        "first rank. Delete a lock that a dead run left behind; if the work is just slow, do it before the job or "
+        "raise the time-out.",
+    ),
+    Signature(
         "collective-mismatch",
         "symptom",
         (
@@ -407,6 +416,7 @@ SYMPTOMS = (
             r"DistBackendError",
             r"Test NCCL failure",
             r"nccl[A-Z]\w{1,30} failed: ",
+            r"^[\w.]*N(?:ccl|CCL)Error: ",
             r"(?:Error|Exception): .*\b[NR]CCL (?:[Ee]rror\b|operation .* failed)",  # as other frameworks pass it on
         ),
         "the collective library failed, and did not say why",

@@ -1,0 +1,31 @@
+"""Lines in which a process or its shell says that it was told to stop.
+
+Unlike a launcher's report (`launchers.py`), such a line may be about a helper process, or about a normal end. So it
+counts only if the job had not finished and did not go on.
+"""
+
+import re
+
+from orchestrator.failures.launchers import Death, Sender, signal_from_outside
+
+_PROGRAM = r" +(?:\w+=\S+ +)*\S*(?:python|torchrun|deepspeed|accelerate|swift|mpirun|srun|bash)"
+# Each pattern, with its signal and its sender. None takes the signal from the pattern's first group.
+_NOTICES: tuple[tuple[str, str | None, Sender], ...] = (
+    (r"\*\*\* (SIG(?:TERM|INT|HUP)) received", None, ""),
+    (r"\b(?i:received|caught|got)(?: an?)?(?: signal)?:? (?:Signals\.)?(SIG(?:TERM|INT|HUP))\b", None, ""),
+    (r"\b(?:[Rr]eceived|Forwarding) signal:? (1|2|15)\b", None, ""),
+    (rf"^Terminated$|line \d+: +\d+ Terminated{_PROGRAM}", "SIGTERM", ""),
+    (rf"^Hangup$|line \d+: +\d+ Hangup{_PROGRAM}", "SIGHUP", ""),
+    (r"Detected KeyboardInterrupt", "SIGINT", ""),
+    (r"^srun: Job step aborted", "SIGTERM", "slurm"),
+    (r"Job '\S+' was stopped", "SIGTERM", "ray"),
+)
+_COMPILED = [(re.compile(pattern), signal, sender) for pattern, signal, sender in _NOTICES]
+
+
+def read(time: float | None, text: str) -> Death | None:
+    """Return the signal that this line tells of, if it does."""
+    for pattern, signal, sender in _COMPILED:
+        if found := pattern.search(text):
+            return signal_from_outside(signal or found[1], text, time, sender)
+    return None
