@@ -9,7 +9,7 @@ Between this machine and a node they go over SSH, or beside it: see `direct.py`.
 
     `orch copy`     copy.py
     `orch fetch`    fetch.py, merge.py, provenance.py
-    `job.sync`      sync.py picks the files, snapshot.py lists them, storing.py keeps them in contents.py, and
-                   workdirs.py puts them on the nodes
+    `job.sync`      walk.py and sync.py pick the files, snapshot.py lists them, storing.py keeps them in contents.py,
+                    and workdirs.py puts them on the nodes. unchanged.py spares an unchanged project most of that
     checkpoints     resume.py decides what a launch resumes from, and checkpoints.py reaches the nodes' disks
 """

@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestrator import files
 from orchestrator.errors import OrchError
 from orchestrator.node.files import trees
+from orchestrator.node.files.outlines import Outlines
 from orchestrator.node.files.removal import remove_all
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -23,6 +24,10 @@ _COARSE_TICK = 2.0  # the same, where it keeps no fractions of a second
 
 def folder() -> Path:
     return files.home() / "code" / "contents"
+
+
+def outlines() -> Outlines:
+    return Outlines(str(folder().parent / "outlines"))
 
 
 def place(digest: str) -> str:
@@ -99,7 +104,9 @@ def collect(needed: Callable[[], set[str]]) -> int:
         if not held:
             return 0
         store = folder()
-        return remove_all([f"{store}/{digest}" for digest in digests() - needed()])
+        kept = needed()
+        outlines().keep_only(kept)
+        return remove_all([f"{store}/{digest}" for digest in digests() - kept])
 
 
 @contextmanager

@@ -2,17 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-
-from pathspec import GitIgnoreSpec
 
 from orchestrator.errors import InputError
 from orchestrator.inventory import textfile
 from orchestrator.transfer import git, git_fallback
 
-_Judge = Callable[[str, bool], bool]  # given a place and whether it is a folder, True if it is ignored
 _THROUGH_A_PARENT = "ps_d"  # the group that pathspec sets when a pattern matched a folder above the path
 
 
@@ -39,6 +36,9 @@ class _Patterns:
     def ignores(self, place: str, is_folder: bool) -> bool:
         return place not in self._tracked and self.matches(place, is_folder)
 
+    def may_ignore_in(self, folder: str) -> bool:
+        return bool(self._rules_in(folder))
+
     def matches(self, place: str, is_folder: bool) -> bool:
         """True if the rules exclude the place or a folder above it."""
         folder = _folder_of(place)
@@ -58,6 +58,23 @@ class _Patterns:
         return self._rules[folder]
 
 
+class _GitsAnswer:
+    """The places that git itself has listed as ignored."""
+
+    def __init__(self, places: set[str]) -> None:
+        self._places = places
+        self._folders = set(map(_folder_of, places))
+
+    def ignores(self, place: str, is_folder: bool) -> bool:
+        return place in self._places
+
+    def may_ignore_in(self, folder: str) -> bool:
+        return folder in self._folders
+
+
+_Judge = _Patterns | _GitsAnswer
+
+
 class Ignored:
     """Tells what git ignores below the folder `top`. A nested repository or submodule has its own rules."""
 
@@ -68,12 +85,16 @@ class Ignored:
         if root and not self.top_is_ignored:
             judge = _repository_judge(root, top)
         else:  # the user has named this folder, so only the ignore files inside it count
-            judge = _Patterns(top, outer=(), tracked=git_fallback.tracked(root) if root else set()).ignores
+            judge = _Patterns(top, outer=(), tracked=git_fallback.tracked(root) if root else set())
         self._judges = {top: judge}
 
     def __call__(self, place: str, is_folder: bool) -> bool:
         """True if the place is ignored. Ask about a folder before what is in it, and skip an ignored one."""
-        return place.endswith("/.git") or self._judge_in(_folder_of(place))(place, is_folder)
+        return place.endswith("/.git") or self._judge_in(_folder_of(place)).ignores(place, is_folder)
+
+    def may_ignore_in(self, folder: str) -> bool:
+        """False if nothing but `.git` can be ignored in this folder, so that its files need not be asked about."""
+        return self._judge_in(folder).may_ignore_in(folder)
 
     def hides(self, place: str) -> bool:
         """True if the place, or a folder on the way to it, is ignored."""
@@ -110,10 +131,9 @@ def _is_repository(folder: str) -> bool:
 
 def _repository_judge(root: str, top: str) -> _Judge:
     try:
-        ignored = git.ignored_below(root, top)
+        return _GitsAnswer(git.ignored_below(root, top))
     except git.FAILURES:
-        return _patterns_of(root).ignores
-    return lambda place, is_folder: place in ignored
+        return _patterns_of(root)
 
 
 def _has_rule_against(root: str, folder: str) -> bool:
@@ -135,6 +155,8 @@ def _own(folder: str) -> tuple[_Rule, ...]:
 def _read(path: str, folder: str) -> Iterator[_Rule]:
     if not os.path.isfile(path):
         return
+    from pathspec import GitIgnoreSpec  # it is slow to import, and needless where git answers
+
     for line in reversed(_text(path).splitlines()):
         line = re.sub(r"(?<!\\) +$", "", line)
         with suppress(ValueError, re.error):  # git, too, passes over a pattern that means nothing

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from orchestrator import files
 from orchestrator.node import private
@@ -19,12 +20,17 @@ def key_of(place: str, status: os.stat_result) -> str:
     return f"{version}:{zlib.crc32(os.fsencode(place)):x}" if version else ""
 
 
+def record_path(project: str, paths: Sequence[str], kind: str) -> Path:
+    """Return the place of a record that holds for these paths in `sync`, and for today's rules of what is private."""
+    name = hashlib.sha256(ascii((paths, private.RULES_VERSION)).encode()).hexdigest()[:16]
+    return contents.folder().parent / "digests" / f"{project}-{kind}-{name}.json"
+
+
 class Screened:
     """The files of the last snapshot that had these paths in `sync`, and of the one that is being taken."""
 
     def __init__(self, project: str, paths: Sequence[str]) -> None:
-        name = hashlib.sha256(ascii((paths, private.RULES_VERSION)).encode()).hexdigest()[:16]
-        self._path = contents.folder().parent / "digests" / f"{project}-screened-{name}.json"
+        self._path = record_path(project, paths, kind="screened")
         self._earlier: dict[str, str] = {}  # digests by key
         self._now: dict[str, str] = {}
         self._has_news = False

@@ -14,23 +14,26 @@ from orchestrator.events import QUIET, Reporter
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node import private
 from orchestrator.node.files import batches, long_json, packs, trees
+from orchestrator.node.files.outlines import Outline
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import FindContents, Item, Snapshot
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.transfer import contents, git, held_back, sync
+from orchestrator.transfer import contents, git, held_back, sync, walk
 from orchestrator.transfer.direct import read_from
 from orchestrator.transfer.screened import Screened
 from orchestrator.transfer.storing import Storing
-from orchestrator.transfer.sync import Found, Origin
+from orchestrator.transfer.sync import Found
+from orchestrator.transfer.unchanged import LastSnapshot, Stored
+from orchestrator.transfer.walk import Origin, Walk
 
 LARGE = 16 << 20  # a file above this is data
 MOST_STORED = 256 << 20  # and so are the largest of the others, where together they pass this
 _MOST_LEFT_OUT = 2000
 _MOST_PULLED = 2 * MOST_STORED
 # The last snapshot, by its digest and listing. To read and check the listing again takes as long as to take it.
-_just_taken: dict[tuple[str, str], Snapshot] = {}
+_at_hand: dict[tuple[str, str], Snapshot] = {}
 
 
 @dataclass(frozen=True)
@@ -56,36 +59,57 @@ def take(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET, *, invento
     """
     project = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{job.base_dir}")).hexdigest()[:16]
     with reporter.phase("Taking a snapshot"):
-        snapshot, tree = _store(job, nodes, project, reporter)
-        not_code = list(tree.held_back)
+        walked = walk.walk(job, reporter)
+        stored = _store_unless_unchanged(walked, job, nodes, project, reporter)
+        held = [file for file in stored.private_files if file.why]
+        left_out = walked.left_out | {file.path: file.why for file in held}
+        sync.tell_held_back(left_out, reporter)
+        not_code = [file.place for file in held]
         if os.path.isfile(inventory):
             not_code.append(os.path.realpath(inventory))
-        commit, dirty, diff = git.revision([origin.place for origin in tree.origins], not_code)
-        code = Code(digest_of(snapshot), _put_listing(snapshot), commit, dirty, project)
+        commit, dirty, diff = git.revision([origin.place for origin in walked.origins], not_code)
 
-    _just_taken.clear()
-    _just_taken[code.digest, code.listing] = snapshot
-    shallowest_first = sorted(tree.left_out.items(), key=lambda pair: pair[0].count("/"))
+    shallowest_first = sorted(left_out.items(), key=lambda pair: pair[0].count("/"))
     return Taken(
-        code=code,
-        origins=tuple(tree.origins),
+        code=Code(stored.digest, stored.listing, commit, dirty, project),
+        origins=tuple(walked.origins),
         diff=contents.put(diff) if diff else "",
         left_out=dict(shallowest_first[:_MOST_LEFT_OUT]),
     )
 
 
-def _store(job: Job, nodes: Sequence[Node], project: str, reporter: Reporter) -> tuple[Snapshot, sync.Tree]:
-    """Store the files. The tree that is returned no longer lists them, which frees much memory."""
+def _store_unless_unchanged(walked: Walk, job: Job, nodes: Sequence[Node], project: str, reporter: Reporter) -> Stored:
+    """Return the project's last snapshot if it still holds and is whole, and else store a new one."""
+    last = LastSnapshot(project, job.sync)
+    fingerprint = walk.fingerprint(walked)
+    stored = last.recall(fingerprint, nodes)
+    if stored and _outline_if_whole(Code(stored.digest, stored.listing)):
+        return stored
+
     known = Screened(project, job.sync)
-    tree = sync.survey(job, nodes, reporter, known)
+    tree = sync.survey(walked, nodes, reporter, known)
     large = _large([found for found in tree.found.values() if found.entry.kind == trees.FILE])
     items, stored_packs = Storing(project, known, reporter).store(list(tree.found.values()), large)
+    if tree.looks_outside or len(items) < len(tree.found):
+        fingerprint = ""
+    tree.found.clear()  # this frees much memory
+
     snapshot = Snapshot(items, [origin.name for origin in tree.origins], is_screened=True, packs=stored_packs)
-    return snapshot, replace(tree, found={})
+    stored = Stored(fingerprint, digest_of(snapshot), _put_listing(snapshot), tree.private_files)
+    _keep_at_hand(Code(stored.digest, stored.listing), snapshot)
+    last.remember(stored)
+    return stored
 
 
 def _put_listing(snapshot: Snapshot) -> str:
-    return contents.put_parts(long_json.snapshot_parts(snapshot))
+    listing = contents.put_parts(long_json.snapshot_parts(snapshot))
+    contents.outlines().put(listing, snapshot)
+    return listing
+
+
+def _keep_at_hand(code: Code, snapshot: Snapshot) -> None:
+    _at_hand.clear()
+    _at_hand[code.digest, code.listing] = snapshot
 
 
 def screened(snapshot: Snapshot, nodes: Sequence[Node]) -> tuple[Snapshot, dict[str, str]]:
@@ -138,11 +162,31 @@ def read(taken: Taken) -> Snapshot | None:
     return snapshot if snapshot and packs.stored(snapshot).keys() <= contents.digests() else None
 
 
+def outline(taken: Taken) -> Outline | None:
+    """Return the snapshot's outline, or None if the store here lacks a part of the snapshot."""
+    return None if taken.told else _outline_if_whole(taken.code)
+
+
+def _outline_if_whole(code: Code) -> Outline | None:
+    found = outline_of(code)
+    return found if found and contents.has(code.listing) and contents.digests().issuperset(found.contents) else None
+
+
+def outline_of(code: Code) -> Outline | None:
+    """Return the outline of a listing, which is read only if none has been kept. None if it is missing or not valid."""
+    if not contents.DIGEST.fullmatch(code.listing):
+        return None
+    if kept := contents.outlines().get(code.listing):
+        return kept
+    snapshot = listed(code)
+    return contents.outlines().put(code.listing, snapshot) if snapshot else None
+
+
 def listed(code: Code) -> Snapshot | None:
     """Return the snapshot's listing, or None if it is missing or not valid. It may have come from a node."""
     if not contents.DIGEST.fullmatch(code.listing) or not contents.has(code.listing):
         return None
-    if known := _just_taken.get((code.digest, code.listing)):
+    if known := _at_hand.get((code.digest, code.listing)):
         return known
     with suppress(FileNotFoundError, ValueError, Refusal, RecursionError):
         snapshot = long_json.read_snapshot(contents.place(code.listing))
@@ -150,6 +194,7 @@ def listed(code: Code) -> Snapshot | None:
             raise OrchError(f"the snapshot {code.digest[:12]} was taken by a newer orch", "Upgrade orch to read it.")
         is_valid = all(_is_valid(item, snapshot) for item in snapshot.items) and _are_packs_valid(snapshot)
         if is_valid and digest_of(snapshot) == code.digest:
+            _keep_at_hand(code, snapshot)
             return snapshot
     return None
 

@@ -101,7 +101,10 @@ class Storing:
 
     def _read(self, found: Found) -> tuple[Item, bytes]:
         """Return a file's item and content, as they are now: it may have changed since the scan."""
-        data, digest = _read_whole(found.place)
+        data = _read_at_one_go(found) if found.entry.size <= _SMALL else None
+        if data is None:
+            data = _read_whole(found.place)
+        digest = hashlib.sha256(data).hexdigest()
         if not private.looks_private(found.place, data):
             self._screened.remember(found.key, digest)
         entry = found.entry if len(data) == found.entry.size else found.entry._replace(size=len(data))
@@ -133,14 +136,28 @@ def _groups(small: list[Found]) -> Iterator[list[Found]]:
         yield group
 
 
-def _read_whole(place: str) -> tuple[bytes, str]:
-    """Return a file's content and its digest, reading it again if it changes meanwhile."""
+def _read_at_one_go(found: Found) -> bytes | None:
+    """Return a small file's content, or None unless it has its size still, and reads the same twice."""
+    try:
+        descriptor = os.open(found.place, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            data = os.pread(descriptor, found.entry.size + 1, 0)
+            is_at_rest = len(data) == found.entry.size and data == os.pread(descriptor, found.entry.size + 1, 0)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return data if is_at_rest else None
+
+
+def _read_whole(place: str) -> bytes:
+    """Return a file's content, reading it again if it changes meanwhile."""
     parts: list[bytes] = []
-    for block, is_last, digest in batches.blocks(place):
+    for block, is_last, _ in batches.blocks(place):
         if block is None:
             parts.clear()
         elif is_last:
-            return b"".join(parts), digest
+            return b"".join(parts)
         else:
             parts.append(block)
     os.stat(place)  # raises FileNotFoundError if that is the reason

@@ -1,12 +1,11 @@
 """`job.sync`: which of the user's files it sends."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from orchestrator import files
 from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
 from orchestrator.hosts import fold
@@ -15,25 +14,14 @@ from orchestrator.node import private
 from orchestrator.node.files import links, trees
 from orchestrator.node.protocol.files import Entry
 from orchestrator.text import count, size
-from orchestrator.transfer import held_back
+from orchestrator.transfer import held_back, walk
 from orchestrator.transfer.delivery import Written
 from orchestrator.transfer.screened import Screened, key_of
+from orchestrator.transfer.walk import Batch, Origin, Walk
 
 PRIVATE = "it is private"
 LOGIN_KEY = "it holds the key that orch logs in with"
 _REPORT_EVERY = 1000  # files
-_IGNORED = "git ignores it"
-
-
-class Origin(NamedTuple):
-    """A path that `job.sync` names."""
-
-    place: str
-    name: str  # what it arrives as; empty where it means what is inside
-
-    def place_of(self, path: str) -> str:
-        """Return where a path of the workdir would be on this machine, if it came from this origin."""
-        return os.path.normpath(os.path.join(self.place, os.path.relpath(path, self.name or ".")))
 
 
 class Found(NamedTuple):
@@ -46,46 +34,51 @@ class Found(NamedTuple):
     digest: str = ""  # where the file is known to be unchanged, and not private
 
 
+class PrivateFile(NamedTuple):
+    place: str
+    path: str
+    why: str  # it is held back; empty for one that is sent, as the user has named it
+
+
 @dataclass
 class Tree:
-    """What `job.sync` sends, and what it leaves out."""
+    """What `job.sync` sends."""
 
     origins: list[Origin]
     found: dict[str, Found] = field(default_factory=dict)  # by path on the node, parents first
-    left_out: dict[str, str] = field(default_factory=dict)  # such a path -> why
-    held_back: list[str] = field(default_factory=list)  # where the private files and login keys among those are
+    private_files: list[PrivateFile] = field(default_factory=list)
+    looks_outside: bool = False  # a link stands for a file that the walk has not seen
 
 
-def check(job: Job) -> None:
-    """Raises InputError for a path that is not there. Needs no connection."""
-    for path in job.sync:
-        if not os.path.exists(_place(job, path)):
-            fix = f"Paths in `sync` start at {job.base_dir}."
-            raise InputError(f"job.sync: {os.path.normpath(_place(job, path))} does not exist", fix)
-
-
-def survey(job: Job, nodes: Sequence[Node], reporter: Reporter = QUIET, screened: Screened | None = None) -> Tree:
+def survey(walked: Walk, nodes: Sequence[Node], reporter: Reporter = QUIET, screened: Screened | None = None) -> Tree:
     """Lists what `job.sync` sends to these nodes. Where two paths give the same file, the later one wins.
 
     `screened` knows the files that an earlier snapshot found not to be private. Those that are unchanged are not read.
+    The walk's batches are used up, which frees much memory.
     """
-    check(job)
-    tree = Tree([_origin(job, path) for path in job.sync])
+    tree = Tree(walked.origins)
     try:
-        for number, path in enumerate(job.sync):
-            for place, entry, status in _scan_one(tree, number, path, reporter):
-                key = key_of(place, status) if entry.kind == trees.FILE else ""
-                digest = screened.recall(key) if screened else ""
-                _admit(tree.found, Found(place, entry, number, key, digest))
-                if len(tree.found) % _REPORT_EVERY == 0:
-                    reporter.progress(f"{len(tree.found):,} files")
+        for batch in walked.batches:
+            _admit_batch(tree, batch, screened)
+            batch.statuses.clear()
         _make_links_portable(tree)
     except OSError as error:
-        raise InputError(f"job.sync: {error.filename}: {error.strerror}", "List it in .gitignore.") from None
+        raise walk.unreadable(error) from None
     _hold_back(tree, held_back.LoginKeys(nodes), reporter)
-    tree.left_out = {path: why for path, why in tree.left_out.items() if path not in tree.found}
-    tell_held_back(tree.left_out, reporter)
     return tree
+
+
+def _admit_batch(tree: Tree, batch: Batch, screened: Screened | None) -> None:
+    for name, status in batch.statuses.items():
+        place = batch.place_start + name
+        try:
+            entry = trees.entry_of(status, place, batch.path_start + name)
+        except FileNotFoundError:
+            continue
+        if entry:
+            key = key_of(place, status) if entry.kind == trees.FILE else ""
+            digest = screened.recall(key) if screened else ""
+            _admit(tree.found, Found(place, entry, batch.origin, key, digest))
 
 
 def _make_links_portable(tree: Tree) -> None:
@@ -106,6 +99,8 @@ def _make_links_portable(tree: Tree) -> None:
     for found in found_links:
         origin = tree.origins[found.origin]
         entry = links.portable(found.place, found.entry, sent, has_top_name=bool(origin.name))
+        if entry.kind != trees.LINK:
+            tree.looks_outside = True
         if entry.kind == trees.LINK or not is_ignored(os.path.realpath(found.place), origin):
             _admit(tree.found, found._replace(entry=entry))
 
@@ -128,13 +123,14 @@ def _hold_back(tree: Tree, login_keys: held_back.LoginKeys, reporter: Reporter) 
         if found.place not in behind_private_links and not private.is_private(found.place):
             continue
         if login_keys.are_in(private.read_if_small(found.place)):
-            tree.left_out[path] = LOGIN_KEY
+            why = LOGIN_KEY
         elif os.path.realpath(found.place) in named:
-            continue
+            why = ""
         else:
-            tree.left_out[path] = PRIVATE
-        tree.held_back.append(found.place)
-        del tree.found[path]
+            why = PRIVATE
+        tree.private_files.append(PrivateFile(found.place, path, why))
+        if why:
+            del tree.found[path]
 
 
 def tell_held_back(left_out: dict[str, str], reporter: Reporter) -> None:
@@ -150,55 +146,12 @@ def brings(job: Job, path: str) -> bool:
     """True if this path of the workdir would come from this machine."""
     from orchestrator.transfer.gitignore import Ignored
 
-    for origin in (_origin(job, each) for each in job.sync):
+    for origin in walk.origins_of(job):
         place = origin.place_of(path)
         if os.path.exists(place) and os.path.commonpath([origin.place, place]) == origin.place:
             if place == origin.place or not (Ignored(origin.place).hides(place) or private.is_private(place)):
                 return True
     return False
-
-
-def _place(job: Job, path: str) -> str:
-    return os.path.join(job.base_dir, os.path.expanduser(path))
-
-
-def _origin(job: Job, path: str) -> Origin:
-    name = os.path.basename(_place(job, path))
-    inside = name in (".", "..")  # as in rsync, these and a last slash mean what is inside
-    return Origin(os.path.realpath(_place(job, path)), "" if inside else name)
-
-
-def _scan_one(tree: Tree, number: int, path: str, reporter: Reporter) -> Iterator[tuple[str, Entry, os.stat_result]]:
-    """Yield what one path of `sync` sends, and note in the tree what it leaves out."""
-    from orchestrator.transfer.gitignore import Ignored
-
-    place, name = tree.origins[number]
-    top = trees.describe(place, name)
-    if not top:
-        raise InputError(f"job.sync: {place} is neither a file nor a folder")
-    if name:
-        yield place, top, os.stat(place)
-    if top.kind != trees.FOLDER:
-        return
-    ignored = Ignored(place)
-    records = os.path.realpath(files.home())
-
-    def wanted(place: str, entry: Entry) -> bool:
-        is_folder = entry.kind == trees.FOLDER
-        if ignored(place, is_folder):
-            tree.left_out[entry.path] = _IGNORED
-        elif is_folder and (place == records or trees.is_written_by_orch(place)):
-            tree.left_out[entry.path] = "orch itself wrote it here"
-        else:
-            return True
-        return False
-
-    empty = True
-    for item in trees.scan(place, name, wanted):
-        empty = False
-        yield item
-    if empty and os.listdir(place):
-        reporter.warn(f"job.sync: .gitignore leaves out everything in {path}", "Name the files that you want.")
 
 
 def _admit(found: dict[str, Found], new: Found) -> None:
@@ -213,8 +166,7 @@ def _admit(found: dict[str, Found], new: Found) -> None:
             raise InputError(f"job.sync: {earlier.place} and {place} would both become {entry.path}", "Leave one out.")
     found[entry.path] = new
     if len(found) > trees.MAX_ENTRIES:
-        fix = "List data and environments in .gitignore, or name smaller folders."
-        raise InputError(f"job.sync: more than {trees.MAX_ENTRIES} files, at {os.path.dirname(place)}", fix)
+        raise walk.too_many(os.path.dirname(place))
 
 
 def report(written: dict[str, Written], reporter: Reporter) -> None:

@@ -11,9 +11,10 @@ from functools import cached_property
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hosts import fold
-from orchestrator.node.files import packs, trees
+from orchestrator.node.files import trees
 from orchestrator.node.files.aside import ASIDE
 from orchestrator.node.files.live_runs import mark_path
+from orchestrator.node.files.outlines import Outline
 from orchestrator.node.protocol.files import Entry
 from orchestrator.node.protocol.snapshots import (
     Arranged,
@@ -34,7 +35,7 @@ from orchestrator.text import count
 from orchestrator.transfer import contents, dangling, sync
 from orchestrator.transfer.delivery import Written, deliver, refresh
 from orchestrator.transfer.relay import Addresses, Relay, Share, Source
-from orchestrator.transfer.snapshot import Taken
+from orchestrator.transfer.snapshot import Taken, listed
 from orchestrator.transfer.wording import some
 
 Untouched = Mapping[str, list[int]]  # by node, the origins that are its workdir
@@ -49,7 +50,7 @@ class Matching:
 
     fleet: Fleet
     taken: Taken
-    snapshot: Snapshot
+    outline: Outline
     holder: str  # the run; a workdir with this in its name is the run's own
     share: bool  # writes even where that disturbs a live run
     reporter: Reporter
@@ -77,10 +78,18 @@ class Matching:
         workdirs = {session.name: (session.node.workdir,) for session in self.fleet}
         refresh(self.fleet.only(name for name in workdirs if name not in writers), workdirs, written.values())
         sync.report(written, self.reporter)
-        entries = [item.entry for item in self.snapshot.items]
         fix = "To send what a link points to, name the link in `sync`."
-        dangling.warn(self.fleet, entries, lambda session: workdirs[session.name], self.reporter, fix=fix)
+        links = self.outline.links
+        dangling.warn(self.fleet, links, lambda session: workdirs[session.name], self.reporter, fix=fix)
         return written
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        """The whole listing, which most syncs do without."""
+        found = listed(self.taken.code)
+        if not found:
+            raise _no_listing()
+        return found
 
     def _open(self, token: str) -> dict[str, Opened]:
         """Open the workdirs. One node goes first, so that a shared folder always has the same writer and ledger."""
@@ -155,7 +164,7 @@ class Matching:
     @cached_property
     def _compressed_listing(self) -> bytes:
         if not contents.has(self.taken.code.listing):
-            raise NotReady("the snapshot's listing is missing or damaged", f"Check {contents.folder()} here.")
+            raise _no_listing()
         compressor = zlib.compressobj(1)
         parts = []
         with open(contents.place(self.taken.code.listing), "rb") as listing:
@@ -171,6 +180,8 @@ class Matching:
             path = mark_path(os.path.dirname(place) if name else place, self.holder, self.taken.code.digest, token)
             with suppress(OSError, KeyError), open(path, errors="replace") as mark:
                 untouched.setdefault(node_by_signature[mark.read()], []).append(number)
+        if not untouched:
+            return {}
 
         origins = {number for numbers in untouched.values() for number in numbers}
         files = {
@@ -189,7 +200,7 @@ class Matching:
         self, writers: Fleet, caches: Mapping[str, str], needs: Mapping[str, Needs]
     ) -> tuple[dict[str, int], dict[str, Arranged]]:
         """Fill the caches, and have the nodes write from them. Returns the bytes sent, and what each node did."""
-        known = {self.taken.code.listing, *packs.stored(self.snapshot)}
+        known = {self.taken.code.listing, *self.outline.contents}
         lacking = {digest for each in needs.values() for digest in each.contents} & known
         sent = self._fill_caches(writers.only(name for name in needs if needs[name].contents), caches, lacking)
 
@@ -203,6 +214,8 @@ class Matching:
 
     def _suppliers(self, needs: Mapping[str, Needs]) -> dict[str | None, dict[int, str]]:
         """Return who sends which large files, each by its index and with its place. None stands for this machine."""
+        if not self.outline.has_data:
+            return {}
         items = self.snapshot.items
         wanted = {index for each in needs.values() for index in each.large}
         changed = self._changed_here(
@@ -309,6 +322,10 @@ class Matching:
         if paths:
             message = f"{nodes} had another version of {count(len(paths), 'file')} ({some(paths)})"
             self.reporter.note(f"{message}; it is kept in {ASIDE}")
+
+
+def _no_listing() -> NotReady:
+    return NotReady("the snapshot's listing is missing or damaged", f"Check {contents.folder()} here.")
 
 
 def _summary(paths_by_node: Mapping[str, list[str]]) -> tuple[str, list[str]]:

@@ -3,17 +3,20 @@
 import json
 import os
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
 
+from orchestrator.inventory.model import Node
 from orchestrator.node import private
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import batches, ledger, long_json, packs
+from orchestrator.node.files import ledger, long_json, packs
 from orchestrator.node.files.removal import remove_all
 from orchestrator.node.protocol.files import Entry, EntryKind
 from orchestrator.node.protocol.snapshots import CollectCache, Item, Pack
-from orchestrator.transfer import contents, snapshot, storing
+from orchestrator.transfer import contents, snapshot, storing, workdirs
+from orchestrator.transfer.sync import PRIVATE
 from tests.transfer.trees import harvest, job, plant, put_aside, send, sync
 
 FILES = {f"package{number // 10}/module{number}.py": f"value = {number}\n" * (number % 4) for number in range(60)}
@@ -58,7 +61,7 @@ def test_an_edit_sends_one_pack_and_writes_one_file(project, fleet_in, tmp_path)
 
 def test_an_unchanged_project_is_not_read(project, monkeypatch):
     first = snapshot.take(job(project), nodes=())
-    monkeypatch.delattr(batches, "blocks")
+    monkeypatch.delattr(storing.Storing, "_read")
     monkeypatch.delattr(private, "is_private")
     assert snapshot.take(job(project), nodes=()).code == first.code
 
@@ -203,3 +206,67 @@ def test_many_files_are_removed_and_counted(tmp_path):
     plant(tmp_path, {str(number): "abc" for number in range(350)})
     assert remove_all([str(tmp_path / str(number)) for number in range(1, 400)]) == 3 * 349
     assert os.listdir(tmp_path) == ["0"]
+
+
+def test_an_unchanged_project_is_synced_without_its_listing(project, fleet_in, tmp_path, monkeypatch):
+    fleet = fleet_in(tmp_path / "a")
+    sync(fleet, job(plant(project, {"link": "-> package0"})))
+    monkeypatch.delattr(snapshot, "Storing")
+    monkeypatch.delattr(workdirs, "listed")
+    assert not sync(fleet, job(project))["a"].paths
+
+
+def rewrite_and_keep_the_time(path):
+    before = path.stat()
+    path.write_text(path.read_text().upper())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def point_elsewhere(link):
+    link.unlink()
+    link.symlink_to("package1")
+
+
+CHANGES = {
+    "same size and time": lambda top: rewrite_and_keep_the_time(top / "package0/module1.py"),
+    "mode": lambda top: (top / "package0/module1.py").chmod(0o755),
+    "folder's mode": lambda top: (top / "package0").chmod(0o700),
+    "folder's name": lambda top: (top / "package5").rename(top / "package6"),
+    "empty folder": lambda top: (top / "empty").mkdir(),
+    "link": lambda top: point_elsewhere(top / "link"),
+    "a link's target appears": lambda top: (top / "../outside").write_text("text"),
+    "listing is lost": lambda top: shutil.rmtree(contents.folder()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_last_snapshot_is_not_reused_after_a_change(project, tmp_path, monkeypatch, change):
+    plant(project, {"link": "-> package0", "out": "-> ../outside"})
+    snapshot.take(job(project), nodes=())
+    time.sleep(0.02)  # the file system's clock moves on
+    CHANGES[change](project)
+    second = snapshot.take(job(project), nodes=())
+    assert snapshot.outline(second)
+    monkeypatch.setenv("ORCH_HOME", str(tmp_path / "with no memory"))
+    assert second.code == snapshot.take(job(project), nodes=()).code
+
+
+def test_a_file_behind_a_link_is_read_each_time(project):
+    plant(project, {"out": "-> ../outside", "../outside": "first"})
+    snapshot.take(job(project), nodes=())
+    plant(project, {"../outside": "the second"})
+    assert b"the second" in stored_bytes(snapshot.take(job(project), nodes=()))
+
+
+def test_a_named_key_that_becomes_the_login_is_held_back_from_an_unchanged_project(project, heard):
+    named = job(plant(project, {"lab.pem": KEY, ".env": "A=1"}), ".", "lab.pem")
+    assert snapshot.take(named, nodes=()).left_out == snapshot.take(named, (), heard).left_out == {".env": PRIVATE}
+    assert ".env" in heard.lines[0]
+    taken = snapshot.take(named, [Node("a", "a.example", key=str(project / "lab.pem"))])
+    assert KEY.encode() not in stored_bytes(taken)
+
+
+def test_a_project_that_was_written_just_now_is_not_remembered(project, monkeypatch):
+    monkeypatch.setattr(contents, "_FINE_TICK", 3600)
+    snapshot.take(job(project), nodes=())
+    assert not list((contents.folder().parent / "digests").glob("*-last-*"))

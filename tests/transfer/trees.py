@@ -4,7 +4,6 @@ from orchestrator.events import QUIET
 from orchestrator.inventory.model import Job
 from orchestrator.node.files.aside import ASIDE
 from orchestrator.transfer import contents, snapshot, workdirs
-from orchestrator.transfer.sync import survey
 from tests.support.base import write
 
 
@@ -14,7 +13,7 @@ def job(folder, *paths):
 
 def sent(folder, *paths, nodes=(), reporter=QUIET):
     """Lists the files and links that `sync` would send."""
-    found = survey(job(folder, *paths), nodes, reporter).found
+    found = {item.entry.path: item for item in snapshot.read(snapshot.take(job(folder, *paths), nodes, reporter)).items}
     return {path for path in found if found[path].entry.kind != "folder"}
 
 
@@ -27,7 +26,7 @@ def sync(fleet, job, reporter=QUIET):
 def send(fleet, taken, run="run1", attempt=1, reporter=QUIET):
     """Delivers a snapshot as a launch does."""
     matching = workdirs.Matching(
-        fleet, taken, snapshot.read(taken), run, share=False, reporter=reporter, addresses=dict, attempt=attempt
+        fleet, taken, snapshot.outline(taken), run, share=False, reporter=reporter, addresses=dict, attempt=attempt
     )
     written = matching.carry_out()
     workdirs.leave(fleet)

@@ -19,7 +19,7 @@ from orchestrator.remote.fleet import Fleet
 from orchestrator.run.commands import execute
 from orchestrator.run.contact import code
 from orchestrator.text import count
-from orchestrator.transfer import sync as syncing
+from orchestrator.transfer import walk
 
 TAKES_TRAILING_WORDS = True
 _JOB = "The job's environment"
@@ -89,7 +89,7 @@ def command(
     if in_job:
         secret_values(job)
     if sync:
-        syncing.check(job)
+        walk.check(job)
     access = options.access(accept_new, ask_pass)
     password = options.ask_secret("sudo password: ") if ask_become_pass else None
     lines = exec_view.PrefixedLines([node.name for node in nodes])

@@ -2,7 +2,7 @@
 
 `contents/DIGEST` holds a file or a pack. `pins/RUN` names the listing that a run needs. `large/DIGEST` says in which
 run's folder a large file already lies. `ledgers/` has, for each workdir, what orch put there, and
-`summaries/` may have the same in short.
+`summaries/` may have the same in short. `outlines/DIGEST` says which contents a listing needs.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from ..protocol.snapshots import CollectCache, Snapshot
 from ..rpc.helper import Call
 from ..supervise import store
-from . import drafts, ledger, packs
+from . import drafts, ledger
 from .ledger import Put
+from .outlines import Outline, Outlines
 from .removal import remove_all
 from .summary import Summary
 
@@ -46,6 +47,7 @@ class Cache:
         self.large = os.path.join(top, "large")
         self.ledgers = os.path.join(top, "ledgers")
         self.summaries = os.path.join(top, "summaries")
+        self.outlines = Outlines(os.path.join(top, "outlines"))
 
     def ledger(self, workdir: str) -> dict[str, Put]:
         return ledger.read(os.path.join(self.ledgers, _name_of(workdir)))
@@ -65,6 +67,13 @@ class Cache:
 
     def place(self, digest: str) -> str:
         return os.path.join(self.contents, digest)
+
+    def outline(self, listing: str) -> Outline | None:
+        """Return a listing's outline, or None if the listing is missing or damaged."""
+        if kept := self.outlines.get(listing):
+            return kept
+        snapshot = store.read(self.place(listing), Snapshot)
+        return self.outlines.put(listing, snapshot) if snapshot else None
 
     def pin(self, run: str, listing: str) -> None:
         """Keep the contents of this listing in the cache for as long as the run is on the node."""
@@ -113,6 +122,7 @@ def collect(call: Call, request: CollectCache) -> int:
         return 0
 
     freed = remove_all([cache.place(digest) for digest in present - needed])
+    cache.outlines.keep_only(needed)
     _drop_stale_records(cache)
     return freed
 
@@ -132,9 +142,8 @@ def _pinned_contents(cache: Cache, state_dir: str, removed_runs: list[str]) -> s
             pin = store.read(path, _Pin)
             if not pin or pin.listing in listings_read:
                 continue
-            snapshot = store.read(cache.place(pin.listing), Snapshot)
-            if snapshot:
-                needed.update(packs.stored(snapshot))
+            if outline := cache.outline(pin.listing):
+                needed.update(outline.contents)
                 listings_read.add(pin.listing)
             elif is_launching:
                 return None  # its listing is still on its way

@@ -1,20 +1,26 @@
 """The summary of a workdir that matches a large snapshot. With it, a node sees that a sync has nothing to do.
 
-It takes one `stat` for each file. To read the listing and the ledger, and compare them, takes four times as long.
+It takes one `stat` for each file. To read the listing and the ledger, and compare them, takes many times as long.
 """
 
 from __future__ import annotations
 
+import hashlib
+import marshal
+import os
+import stat
 from dataclasses import dataclass
-from typing import Callable, List, Mapping
+from operator import attrgetter
+from typing import Iterable, List, Mapping
 
 from ..protocol.files import Entry
 from ..protocol.runs import Code
 from ..protocol.snapshots import Item, Snapshot
-from . import packs
+from . import packs, trees
 from .ledger import Put
-from .long_json import list_digest
 from .trees import FILE
+
+_version = attrgetter("st_mode", "st_size", "st_mtime_ns")
 
 
 @dataclass(frozen=True)
@@ -22,23 +28,41 @@ class Summary:
     listing: str
     project: str
     contents: List[str]  # noqa: UP006  # the digests that the snapshot needs in the cache
-    paths: List[str]  # noqa: UP006
-    entries_digest: str  # of what the ledger has for those paths
+    files: List[str]  # noqa: UP006  # their paths
+    files_digest: str  # of the modes, sizes and times that the ledger has for those
+    others: List[Entry]  # noqa: UP006  # folders and links
 
-    def holds(self, code: Code, describe: Callable[[str], Entry | None]) -> bool:
+    def holds(self, code: Code, root: str) -> bool:
         """True if it is of this code, and every file is still as orch put it."""
         if (self.listing, self.project) != (code.listing, code.project):
             return False
-        return list_digest(map(describe, self.paths)) == self.entries_digest
+        start = os.path.join(root, "")
+        try:
+            if any(trees.describe(start + entry.path, entry.path) != entry for entry in self.others):
+                return False
+            return _digest(_version(os.lstat(start + path)) for path in self.files) == self.files_digest
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
 
 def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put]) -> Summary | None:
     """Return the summary, or None if the snapshot is small, holds data, or is not all in the ledger."""
     if not snapshot.packs or not all(_is_put(item, ledger.get(item.entry.path)) for item in snapshot.items):
         return None
-    paths = [item.entry.path for item in snapshot.items]
-    digest = list_digest(ledger[path].entry for path in paths)
-    return Summary(code.listing, code.project, list(packs.stored(snapshot)), paths, digest)
+    entries = [ledger[item.entry.path].entry for item in snapshot.items]
+    files = [entry for entry in entries if entry.kind == FILE]
+    return Summary(
+        listing=code.listing,
+        project=code.project,
+        contents=list(packs.stored(snapshot)),
+        files=[entry.path for entry in files],
+        files_digest=_digest((stat.S_IFREG | entry.mode, entry.size, entry.mtime_ns) for entry in files),
+        others=[entry for entry in entries if entry.kind != FILE],
+    )
+
+
+def _digest(versions: Iterable[tuple[int, int, int]]) -> str:
+    return hashlib.sha256(marshal.dumps(list(versions), trees.PLAIN_MARSHAL)).hexdigest()
 
 
 def _is_put(item: Item, put: Put | None) -> bool:

@@ -17,6 +17,7 @@ LINK = EntryKind.LINK
 MAX_ENTRIES = 200_000
 BOOKS = ".orch-workdir"  # in a folder that orch writes: its marks, and what it has moved aside
 NOT_CODE = f"{BOOKS}/not-code"  # an empty folder, which makes `sync` leave out the folder that has it
+PLAIN_MARSHAL = 2  # the last version of `marshal` that gives equal bytes for equal values, to be hashed
 _LEADING_ELSEWHERE = {"", ".", ".."}
 
 
@@ -33,48 +34,54 @@ def is_written_by_orch(folder: str) -> bool:
 
 def describe(source: str, path: str, follow: bool = False) -> Entry | None:
     """Return an entry named `path` for what is at `source`; None for sockets, pipes and devices."""
-    return _entry_of(os.stat(source, follow_symlinks=follow), source, path)
+    return entry_of(os.stat(source, follow_symlinks=follow), source, path)
 
 
-def _entry_of(status: os.stat_result, source: str, path: str) -> Entry | None:
+def entry_of(status: os.stat_result, source: str, path: str) -> Entry | None:
+    """Do what `describe` does, for a caller that has the status already."""
+    if stat.S_ISREG(status.st_mode):
+        return Entry(path, FILE, status.st_mode & 0o777, status.st_size, status.st_mtime_ns)
     if stat.S_ISLNK(status.st_mode):
         return Entry(path, LINK, link=os.readlink(source))
     if stat.S_ISDIR(status.st_mode):
         return Entry(path, FOLDER, status.st_mode & 0o777 | 0o700)
-    if stat.S_ISREG(status.st_mode):
-        return Entry(path, FILE, status.st_mode & 0o777, status.st_size, status.st_mtime_ns)
     return None
 
 
 def walk(source: str, prefix: str, wanted: Callable[[str, Entry], bool]) -> Iterator[tuple[str, Entry]]:
     """Yield the place and entry of all that is inside `source`, parents first. No link is followed."""
-    return ((place, entry) for place, entry, _ in scan(source, prefix, wanted))
-
-
-def scan(source: str, prefix: str, wanted: Callable[[str, Entry], bool]) -> Iterator[tuple[str, Entry, os.stat_result]]:
-    """Do what `walk` does, and also yield the status that each entry was made from."""
     folders = [(source, prefix)]
     while folders:
         folder, prefix = folders.pop()
-        try:
-            names = sorted(os.listdir(folder))
-        except FileNotFoundError:
-            continue
         place_start = os.path.join(folder, "")
         path_start = os.path.join(prefix, "")
-        for name in names:
-            if name.startswith(OURS) or name == BOOKS:
-                continue
+        for name, status in look_in(folder).items():
             place = place_start + name
             try:
-                status = os.lstat(place)
-                entry = _entry_of(status, place, path_start + name)
+                entry = entry_of(status, place, path_start + name)
             except FileNotFoundError:
                 continue
             if entry and wanted(place, entry):
-                yield place, entry, status
+                yield place, entry
                 if entry.kind == FOLDER:
                     folders.append((place, entry.path))
+
+
+def look_in(folder: str) -> dict[str, os.stat_result]:
+    """Return the status of all that is in a folder, in the order of the names. orch's own files are left out."""
+    try:
+        names = sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return {}
+    start = os.path.join(folder, "")
+    statuses = {}
+    for name in names:
+        if not name.startswith(OURS) and name != BOOKS:
+            try:
+                statuses[name] = os.lstat(start + name)
+            except FileNotFoundError:
+                continue
+    return statuses
 
 
 def digest(path: str, algorithm: str = "sha256") -> str:

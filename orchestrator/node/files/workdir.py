@@ -128,14 +128,14 @@ def survey(call: Call, request: SurveyWorkdir) -> Needs:
     if call.blob:
         _store_listing(sync, call.blob)
     short = None if request.untouched else sync.cache.summary(sync.root)
-    if short and short.holds(sync.code, sync.describe):
+    if short and short.holds(sync.code, sync.root):
         sync.found = _Findings(request, Snapshot(items=[], origins=[]), ledger={})
         drafts.remove_abandoned(sync.root)
-        destination.reclaim(sync.root, short.paths)
+        destination.reclaim(sync.root, [*short.files, *(entry.path for entry in short.others)])
         wanted = short.contents
     else:
         _compare_all(call, sync, request)
-        wanted = list(packs.stored(sync.found.snapshot))
+        wanted = sync.cache.outlines.put(sync.code.listing, sync.found.snapshot).contents
 
     found = sync.found
     needs = found.needs

@@ -39,7 +39,7 @@ from orchestrator.run.submit import launch, launches, nodes, notify, resuming
 from orchestrator.run.submit.launch import Launched, Launcher
 from orchestrator.run.submit.waiting import GoesOnWaiting
 from orchestrator.templates import prepare
-from orchestrator.transfer import sync
+from orchestrator.transfer import walk
 
 _SET_BY = {"ORCH_CHECKPOINT": "the newest complete checkpoint", "ORCH_CHECKPOINT_STEP": "that checkpoint's step"}
 _LOCK_PATIENCE = 15.0  # an earlier controller on this machine has so long to end
@@ -216,7 +216,7 @@ def check(job: Job, has_code: bool = False) -> None:
     secret_values(job)
     notify.url(job)
     if job.sync and not has_code:
-        sync.check(job)
+        walk.check(job)
     files.check_home()
 
 

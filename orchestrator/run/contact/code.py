@@ -14,7 +14,7 @@ from orchestrator.failures.model import Verdict
 from orchestrator.hardware.survey import addresses
 from orchestrator.inventory.model import Job, Node
 from orchestrator.inventory.workdir import NO_RUN, filled, unfilled
-from orchestrator.node.files import packs
+from orchestrator.node.files.outlines import Outline
 from orchestrator.node.protocol.runs import Code
 from orchestrator.node.protocol.snapshots import RemoveUnused, Snapshot
 from orchestrator.plan.model import Plan
@@ -26,7 +26,6 @@ from orchestrator.transfer import contents, snapshot, sync, workdirs
 from orchestrator.transfer.snapshot import Taken
 from orchestrator.transfer.workdirs import Matching
 
-_NOTHING = Snapshot([], [])
 _MISSING = re.compile(
     r"(?i)no such file|not ?found|not exist|no module named|(unable to|can.?t|cannot|could.?n.t) (find|open)"
 )
@@ -78,8 +77,13 @@ def obtain(run: Run, fleet: Fleet, reporter: Reporter) -> tuple[Taken, Snapshot]
     return record, found
 
 
-def deliver(run: Run, fleet: Fleet, plan: Plan, options: LaunchOptions, reporter: Reporter) -> bool:
-    """Make the nodes' workdirs match the run's snapshot. Returns whether any file was written."""
+def _obtain_screened(run: Run, fleet: Fleet, reporter: Reporter) -> tuple[Taken, Outline]:
+    """Do what `obtain` does, and take the private files out of a snapshot that an earlier release took."""
+    record = taken(run)
+    outline = snapshot.outline(record) if record else None
+    if record and outline and outline.is_screened:
+        return record, outline
+
     record, found = obtain(run, fleet, reporter)
     found, left_out = snapshot.screened(found, run.cluster.nodes)
     if left_out:
@@ -87,13 +91,21 @@ def deliver(run: Run, fleet: Fleet, plan: Plan, options: LaunchOptions, reporter
         with contents.in_use():
             record = snapshot.relisted(record, found, left_out)
             _save(run, record)
+    outline = snapshot.outline_of(record.code)
+    assert outline
+    return record, outline
+
+
+def deliver(run: Run, fleet: Fleet, plan: Plan, options: LaunchOptions, reporter: Reporter) -> bool:
+    """Make the nodes' workdirs match the run's snapshot. Returns whether any file was written."""
+    record, outline = _obtain_screened(run, fleet, reporter)
     attempt = run.latest.number + 1
     if attempt == 1 and run.has_own_folder:
         run.store.write(run.path / "synced.json", {"nodes": list(fleet.sessions)})
     matching = Matching(
         fleet,
         record,
-        found,
+        outline,
         holder=run.id,
         share=options.share,
         reporter=reporter,
@@ -127,13 +139,13 @@ def sync_without_run(fleet: Fleet, job: Job, share: bool, reporter: Reporter) ->
     """Sync the job's files for a command that has no run. A later run does not take them for files that it dropped."""
     with contents.in_use():
         record = snapshot.take(job, fleet.nodes, reporter)
-        found = snapshot.read(record)
+        outline = snapshot.outline(record)
         record = replace(record, code=replace(record.code, project=""))
-        assert found
+        assert outline
         matching = Matching(
             fleet,
             record,
-            found,
+            outline,
             holder=NO_RUN,
             share=share,
             reporter=reporter,
@@ -166,7 +178,8 @@ def collect() -> int:
         records = [record for run in all_runs() if (record := taken(run))]
         digests = {digest for record in records for digest in (record.code.listing, record.diff)}
         for code in {Code(record.code.digest, record.code.listing) for record in records}:
-            digests.update(packs.stored(snapshot.listed(code) or _NOTHING))
+            if outline := snapshot.outline_of(code):
+                digests.update(outline.contents)
         return digests
 
     with suppress(OrchError, OSError):
