@@ -99,6 +99,8 @@ class Collector:
         for earlier in list(self.clues):
             if not earlier.traceback or earlier.rank not in (clue.rank, None) or earlier.process != clue.process:
                 continue
+            if clue.host and earlier.confirmed and earlier.precise and not clue.signature:
+                continue  # Ray passes on the error of a task that missed the worker which died of the earlier one
             optional = earlier.line.startswith(_OPTIONAL_IMPORT)
             longest_gap = 0 if optional else SHORT_LIFETIME
             just_before = self._survival.activity_since(earlier) <= longest_gap and not earlier.doubtful

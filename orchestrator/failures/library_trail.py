@@ -60,7 +60,7 @@ _PEER_TO_PEER = Place(
 )
 _BOOTSTRAP = Place(
     files=r"\b(?:bootstrap|socket)\.cc",
-    words=r"(?i)bootstrap|socket|AF_INET|interface|address info|IFNAME|COMM_ID",
+    words=r"(?i)bootstrap|socket|AF_INET|interface|address info|IFNAME|COMM_ID|call to (?:bind|listen|accept)",
     variables=r"SOCKET|COMM_ID|OOB",
     failed_to="set up the sockets over which its ranks find each other",
     fix="NCCL_SOCKET_IFNAME must name an interface that this node has, with an address that the others reach; "

@@ -33,6 +33,7 @@ _ANSWER = re.compile(
     r"(?i)^[\w.]*(?:HTTP\w*|API\w*|Comm|Rpc|Rest|RateLimit|Authentication|Request|Response|Service)"
     r"(?:Error|Exception)\b"
     r"|https?://\S+ (?:returned|answered|failed|timed out)|HTTPS?ConnectionPool|\brequest.?id\b\W{1,4}\w|\bAWS Error"
+    r"|\bcurlCode\b|\bin bucket '|^\w+[._]hub\.errors\.(?!\w*Validation)"
     r"|\b(?:Client|Server) Error\b|\bfor url\b|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"
     r"|rate.?limit|(?:invalid|incorrect) (?:api.?key|user token)|\b40[13]\W{1,3}(?:Unauthorized|Forbidden)"
 )
@@ -70,6 +71,7 @@ _SYSTEM = re.compile(
     r"\[Errno -?\d+\]|\(os error \d+\)|\bOs \{ code: \d|\berrno ?[=:] ?[1-9]|^(?:BlockingIO|ChildProcess)Error"
     r"|Operation not (?:permitted|supported)|Resource temporarily unavailable|Function not implemented"
     r"|Device or resource busy|(?:Input/output|I/O) error|Cannot allocate memory|Memory allocation (?:still )?failed"
+    r"|not allowed to raise maximum limit|current limit exceeds maximum limit"
 )
 # An errno that says that the program asked for the wrong thing.
 _CALLERS_FAULT = re.compile(r"Is a directory|Not a directory|Bad file descriptor|File name too long")
@@ -96,6 +98,7 @@ _SYSTEM_ADVICE = (
 )
 
 _ENVIRONMENT = re.compile(r"(?i)\b(?:conda|mamba|lmod|virtualenv)|\bmodule(?:file|\(s\))|/activate\b")
+_MISSING_PATH = re.compile(r"(?i)(?=.*(?:^|\W)/\w).*(?:\bmissing\b|no such file|does not exist|not present)")
 
 
 def advice(message: str, frames: Sequence[str] = ()) -> str | None:
@@ -105,6 +108,8 @@ def advice(message: str, frames: Sequence[str] = ()) -> str | None:
     """
     if _LOADER.search(message):
         return f"The system's loader could not load a library. {_choose(_LOADER_ADVICE, message)}"
+    if "getpwuid()" in message:
+        return "This user id has no name here, as in a container. Set USER, or mount /etc/passwd."
     if _BUG.match(message):
         return None
     if is_remote(message, frames):
@@ -113,6 +118,8 @@ def advice(message: str, frames: Sequence[str] = ()) -> str | None:
         return f"The operating system refused a call. {_choose(_SYSTEM_ADVICE, message)}"
     if not frames and _ENVIRONMENT.search(message):
         return "The script could not set up its environment. Check that it exists on this node, under that name."
+    if not frames and _MISSING_PATH.search(message):
+        return "Check the path. Every node needs it: copy it to each (`sync`), or keep it on shared storage."
     return None
 
 

@@ -23,7 +23,7 @@ FATAL = re.compile(
     r"|Assertion .* failed|MPI_ABORT was invoked|\*\*\* An error occurred in MPI_"
     r"|: command not found|: exec format error|error while loading shared libraries"
     r"|: line \d+: (?:\S+: unbound variable|syntax error near|unexpected EOF)"
-    r"|^\[?F\d{3,4} \d"
+    r"|^\[?F\d{3,4} \d|^Error: (?!\d+\.\d+$)"
     r"|(?:[Ff]ailed|[Ee]rror)[,.;] (?:[Ee]xiting|[Aa]borting)\b"
     r"|\b(?:free|malloc|realloc|munmap_chunk)\(\): |double free or corruption|corrupted (?:size vs|double-linked)"
 )
@@ -33,7 +33,7 @@ SERIOUS = re.compile(
     r"|\w(?:Error|Exception): (?!\d+\.\d+$)"
     r"|NCCL WARN .{0,500}[Ff]ail|\[E\d* [\d:. ]*\w+\.cpp|^\S+: .*(?:Permission denied|No such file or directory)"
     r"|^ *× \w"  # uv and pip
-    r"|(?:^|\W)fatal: |[,.;] giving up\W*$"
+    r"|(?:^|\W)fatal: |[,.;] giving up\W*$|\[ERR\] "
 )
 # A command's own complaint, such as `df: ...`. Whatever ran that command may go on.
 FROM_A_COMMAND = re.compile(r"(?!error|fatal)[a-z/][\w/.+-]*: ")
@@ -53,8 +53,9 @@ ADVICE = re.compile(
     r"(?:Please|Also|Try|See|Use|Run|Check|Make sure|Did you mean|Set the|You (?:may|can|must|need)|It is also"
     r"|To [a-z]+|For more|If (?:you|this)|Hint|Usage|usage:)\b[ :]*(?:[a-z'\"`]|$)"
 )
-# What a shell prints under `set -x`, before it runs each command.
-SHELL_TRACE = re.compile(r"\++(?: |\S*:\d+\S* )")
+# What a shell prints under `set -x`, before it runs each command. That may be a script of many lines.
+SHELL_TRACE = re.compile(r"""\++(?: |\S*:\d+\S* )|[^:]{0,200}\becho ["']""")
+SCRIPT_FAILS = re.compile(r"\+ exit [1-9]\d?$")
 STARTS_A_PROGRAM = re.compile(r"[ /](?:python[\d.]*|torchrun|srun|mpirun|deepspeed|accelerate|swift|ray|vllm) ")
 # A logger's prefix at the level of an error.
 LOGGED_ERROR = re.compile(r"\bERROR\b|(?:^|[\[ :])E\d{3,4} \d|\[(?:error|E)\]")

@@ -9,6 +9,7 @@ TRACEBACK = "Traceback (most recent call last)"
 _PIECE = re.compile(
     r"\[rank(?P<rank>\d{1,7})\]: ?"
     r"|\[(?:[^\[\],]+,)?(?:mpirank:)?(?P<mpi>\d{1,7})(?:,[\w.-]+)?\] ?<std(?:out|err)>:"
+    r"|[\w-]+\.[\w.-]+\.[a-z]+ \d{1,7}: "  # Cray's mpiexec --label
     r"|\[default(?P<local>\d{1,5})\]:"  # torchrun --tee
     r"|\((?P<process>(?:[^()]{0,80} )?pid=\d+[^()]{0,80}|raylet[^()]{0,40})\) ?"  # Ray, vLLM and SkyPilot
     r"|\[[\d :.-]{8,26} (?:TP(?P<tensor>\d{1,5})|DP\d+ TP\d+)(?: EP\d+)?\] ?"  # SGLang

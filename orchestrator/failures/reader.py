@@ -206,6 +206,8 @@ class LogReader:
         if _is_shell_trace(line):
             if phrases.STARTS_A_PROGRAM.search(line.text):
                 self._survival.outlive_last_words()
+            elif phrases.SCRIPT_FAILS.match(line.text):
+                self._note_that_the_script_failed(time, line)
             return
         self._lines_read += 1
         if self._survival.trained_after_giving_up and phrases.ATTEMPT_ENDED.search(line.text):
@@ -379,6 +381,12 @@ class LogReader:
             clue.lifetime = SHORT_LIFETIME
         self._stop_notice = clue, notice
         self._survival.watch(clue)
+
+    def _note_that_the_script_failed(self, time: float | None, line: ParsedLine) -> None:
+        """Take a script's last words for its error, if nothing else says why it exits with one."""
+        if not (self.fatal_error or self.launcher.deaths):
+            words = self.last_words(line.rank) or line.text
+            self._keep_fatal_error(time, line._replace(text=words), SHORT_LIFETIME)
 
     def _note_world_size(self, text: str) -> None:
         reported = world_size_in(text)

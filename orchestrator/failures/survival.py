@@ -70,6 +70,7 @@ class Survival:
         has_bar = "%|" in raw
         stepped, reported_loss = self._read_progress(text, raw, loss)
         trained = not has_bar and (stepped or reported_loss)  # a bar may be drawn once more by a dying process
+        is_sign_of_life = not phrases.AFTERMATH.match(text) and not phrases.ADVICE.match(text)
 
         if phrases.FINISHED.search(text):
             self._finished = True
@@ -77,7 +78,7 @@ class Survival:
                 self.activity += LONG_LIFETIME
         elif stepped or trained:
             self._note_step()
-        elif not phrases.AFTERMATH.match(text) and not phrases.ADVICE.match(text):
+        elif is_sign_of_life:
             self.activity += 1
 
         at_work = self._bar_has_moved(raw) if has_bar else bool(phrases.AT_WORK.search(text))
@@ -93,7 +94,7 @@ class Survival:
                 or (wait_is_over and clue.short_lived)
             ):
                 self._outlive(clue)
-        if not phrases.AFTERMATH.match(text) and not phrases.WINDS_UP.search(text):
+        if is_sign_of_life and not phrases.WINDS_UP.search(text):
             self._judge_by_process(line)
 
     def _bar_has_moved(self, raw: str) -> bool:

@@ -38,6 +38,7 @@ _KINDS_THAT_END_IN_SIGKILL = ("host-out-of-memory", "time-limit", "preempted", "
 _CONNECTION_ERROR = re.compile(
     r"Connection(?:Reset|Refused|Aborted)?Error|BrokenPipeError|^EOFError|Connection reset by"
 )
+_NO_SUCH_PROGRAM = re.compile(r"not found$|(?<!object file): No such file or directory$")
 _LIBRARYS_GPU_CALL = re.compile(r"(?:Cuda|HIP) failure")
 _TOLD_OF_A_TIME_OUT = re.compile(r"dump signal.* from (?:rank|another)|watchdog (?:got stuck|hang)|^\[F\d")
 _STALE_AFTER = 600.0  # seconds; a node that ran on for this long did not die of an unknown exception
@@ -184,8 +185,9 @@ class Suspect:
         if self.node.state != "unknown" or not self._was_cancelled:
             return False
         errors = [clue for clue in self.log.clues if not (clue.outlived or clue.handled or clue.doubtful)]
-        are_late = all(clue.late for clue in errors) and all(death.late and death.code > 0 for death in self.deaths)
-        return bool(errors) and are_late
+        if self.log.fatal_error:
+            errors.append(self.log.fatal_error)
+        return all(clue.late for clue in errors) and all(death.late and death.code > 0 for death in self.deaths)
 
     def _clues_that_count(self) -> list[Clue]:
         """Return the clues that were not outlived, and are no after-effects of others."""
@@ -230,6 +232,8 @@ class Suspect:
             if any(each.signature and clue.kind in each.signature.explains for each in errors_before):
                 return True
         if clue.role == "wrapper":
+            if self._was_cancelled and not self.deaths and clue.traceback and clue.traceback.was_caught:
+                return True  # a signal reaches a job's helpers too, and they may be the first to say so
             died_of_signal = any(death.code < 0 for death in self.deaths)
             has_cause = any(each.role == "cause" and not each.doubtful for each in current)
             return bool(errors_before) or died_of_signal or has_cause
@@ -417,8 +421,9 @@ class Suspect:
         signature = None
         if fatal := self.log.fatal_error:
             detail += f" after: {shortened(fatal.line.strip(), 130)}"
-            if fix := origins.advice(fatal.line.strip()):
-                kind = "unknown"  # the loader ends with 127 too
+            if not _NO_SUCH_PROGRAM.search(fatal.line):  # the loader and some launchers end with 127 too
+                kind = "unknown"
+            if kind == "unknown" and (fix := origins.advice(fatal.line.strip())):
                 signature = BY_KIND[kind]._replace(cause="{line}", fix=fix)
         return Candidate(Weight.UNEXPLAINED, kind, detail, evidence, time=death.time, rank=rank, signature=signature)
 

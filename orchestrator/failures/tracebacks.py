@@ -106,7 +106,8 @@ class Tracebacks:
             return True
         traceback = self.unfinished.get(writer) or self._continued_without_prefix(line)
         if not traceback:
-            return Traceback() if _EXCEPTION.match(text) else False
+            # A bare "Error:" is a program's own message, and may only report that its child failed.
+            return Traceback() if _EXCEPTION.match(text) and not text.startswith("Error") else False
         if frame := FRAME.match(text) or _RICH_FRAME.match(text):
             traceback.add_frame(text, frame["path"], frame["function"])
             return True

@@ -44,9 +44,11 @@ _FRAME_OF_A_WAIT = re.compile(
     r", in \w*(?:(?<![a-z])wait|acquire|handshake)|/(?:filelock|portalocker|fasteners)/"
     r"|\.(?:acquire|wait)\(|\bray\.get\("
 )
-_WAS_WAITING = re.compile(r"(?i)\bwait(?:ed|ing)\b|(?:\b|file)lock\b|GetTimeoutError")
+_WAS_WAITING = re.compile(
+    r"(?i)\bwait(?:ed|ing)\b|(?:\b|file)lock\b|GetTimeoutError|\bno (?:heartbeat|response|reply) from"
+)
 _FOR_ITS_OWN_DATA = re.compile(r"(?i)loader|\bbatch|prefetch")  # then this rank is the one that holds up the others
-_RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after) [\d.]+ ?(?:s|sec\w*|min\w*)\b")
+_RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after|for) [\d.]+ ?(?:s|sec\w*|min\w*)\b")
 _LOCK_IS_HELD = re.compile(
     r"(?i)\block\b.{0,300} could not be acquired"
     r"|(?:could ?n.?t|failed to|unable to) (?:acquire|obtain) (?:\w+ ){0,2}lock"
@@ -69,7 +71,7 @@ def signature_of_wait(message: str, traceback: Traceback) -> Signature | None:
     """Return the signature of a time-out or a lost peer, if this exception was one. `message` may be several lines."""
     if _LOCK_IS_HELD.search(message) or _OTHERS_ARE_LATE.search(message):
         return BY_KIND["wait-timeout"]
-    if _MISTAKE.match(message):
+    if _MISTAKE.match(message) and not (_WAS_WAITING.search(message) and "timed out" in message.lower()):
         return None
     if raised_in_a_collective(traceback) or _SAYS_COLLECTIVE.search(message):
         return _wait_in_a_collective(message, traceback)

@@ -481,3 +481,23 @@ def test_the_help_below_an_error_is_no_sign_of_life(why_of):
     error = "Could not find the profile 'big'"
     assert error in why_of({"a.log": [error, "Please check its name.", "Try `list`.", "See the manual."]}).cause
     assert why_of({"a.log": [error, "Loading the small one"]}) is None
+
+
+def test_a_launchers_bare_error_gives_way_to_its_workers(why_of):
+    files = {"j.out": ["Error: failed to run torchrun on oak1"], "j.err": waited_for_first(3, 3)}
+    assert why_of(files).kind == "collective-timeout"
+
+
+def test_the_exit_code_of_a_cancelled_launcher_is_no_cause(why_of):
+    lines = [*STEPS, CANCELLED.format("JOB 7", ""), "srun: error: oak1: task 0: Exited with exit code 1"]
+    assert "cancelled" in why_of({"a.log": lines}).cause
+
+
+def test_a_traced_script_that_exits_with_an_error_is_quoted(why_of):
+    lines = ["+ echo 'give me a model'", "give me a model", "+ exit 1"]
+    assert why_of({"a.log": lines}).evidence == ["give me a model"]
+    assert why_of({"a.log": [*lines[:2], "+ exit 0"]}) is None
+
+
+def test_the_source_of_a_traced_script_is_no_error(why_of):
+    assert why_of({"a.log": ["+ bash -c '", '  test -f x || echo "ERROR: x not found"', "'"]}) is None

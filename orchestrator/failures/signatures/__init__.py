@@ -22,7 +22,7 @@ KEYWORDS = (
     *("waiting", "missing ranks", "no available", "not compatible", "unavailable", "final validation", "atomics"),
     *("invalid", "corrupt", "(): ", ".cpp:", "member: 1/", ".cc:", "set by environment", "barrier", "does not exist"),
     *("unbound variable", "not set", "is required", "couldn't", "can't", "cancelled", "ctrl-c", "enqueued", ": line "),
-    *(".c:", "× ", "hangup", "sigterm", "sigint", "sighup", "was stopped", "limit exceeded"),
+    *(".c:", "× ", "hangup", "sigterm", "sigint", "sighup", "was stopped", "limit exceeded", "[err]", "^c"),
 )
 
 SIGNATURES = (

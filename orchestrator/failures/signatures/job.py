@@ -206,7 +206,8 @@ SIGNATURES = (
         "bad-arguments",
         "cause",
         (
-            r": error: (?:unrecognized arguments|the following arguments are required|argument \S+): ",
+            r": error: (?:unrecognized arguments|the following arguments are required|argument \S+):",
+            r"\.py: error: ",  # argparse, whatever its reason
             r"Some specified arguments are not used by the HfArgumentParser",
             r"^ValueError: remaining_argv: ",
         ),

@@ -389,7 +389,7 @@ SYMPTOMS = (
             r"(?:gloo|NCCL WARN|c10d|TCPStore|ocket[A-Z]).*(?:Connection (?:reset|refused)|Broken pipe)",
             r"gloo.*Socket (?:unexpectedly )?closed",
             r"DistNetworkError",
-            r"Failed to recv, got 0 bytes",
+            r"[Ff]ailed to recv, got 0 bytes",
             r"Rendezvous(?:Connection|Closed)Error",
             r"connectFullMesh failed",
             r"NCCL communicator was aborted",
