@@ -66,11 +66,21 @@ def _write_random(path, nbytes):
     return path
 
 
+def _use_memory_once(source, scratch):
+    """Write and delete a copy, so that each tool then writes into memory that was in use a moment ago.
+
+    A virtual machine takes up to ten times as long over other memory, and that would fall on either tool by chance.
+    """
+    shutil.copyfile(source, scratch)
+    scratch.unlink()
+
+
 def _large_file_figures(bench, cluster, *, work, commands, source, copies, sender, receiver, must, aim):
     """Time how each tool copies `source` to `copies[tool]`. None, as sender or receiver, is the controller."""
 
     def take(tool):
         copies[tool].parent.mkdir(parents=True, exist_ok=True)
+        _use_memory_once(source, scratch=copies[tool])
         with NodeCpu(cluster[0]) as first, NodeCpu(cluster[1]) as second:
             usage = measure(cluster, commands[tool])
         assert filecmp.cmp(source, copies[tool], shallow=False), f"{tool} did not copy the file"

@@ -37,8 +37,9 @@ class Broken(Exception):
 
 
 def streams_for(nbytes: int) -> int:
-    """Return how many streams are worth opening for so many bytes."""
-    return max(1, min(nbytes // _BYTES_FOR_A_STREAM, os.cpu_count() or 1, _MOST_STREAMS))
+    """Return how many streams are worth opening for so many bytes. Half the cores are left for hashing and the disk."""
+    cores = os.cpu_count() or 1
+    return max(1, min(nbytes // _BYTES_FOR_A_STREAM, cores // 2, _MOST_STREAMS))
 
 
 class Link:

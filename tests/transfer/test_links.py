@@ -63,7 +63,9 @@ def test_a_sender_stops_once_its_reader_has_left():
     wait_for(lambda: ended)
 
 
-@pytest.mark.parametrize(("cores", "mebibytes", "streams"), [(64, 200, 1), (64, 600, 2), (64, 10**6, 4), (1, 10**6, 1)])
+@pytest.mark.parametrize(
+    ("cores", "mebibytes", "streams"), [(64, 200, 1), (64, 600, 2), (64, 10**6, 4), (4, 10**6, 2), (1, 10**6, 1)]
+)
 def test_streams_grow_with_the_copy_and_the_machine(monkeypatch, cores, mebibytes, streams):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     assert peers.streams_for(mebibytes * MIB) == streams

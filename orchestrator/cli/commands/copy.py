@@ -10,7 +10,6 @@ import typer
 from orchestrator.cli import options
 from orchestrator.cli.views import console
 from orchestrator.errors import InputError, NodeError, NotReady
-from orchestrator.hardware.survey import addresses
 from orchestrator.hosts import fold
 from orchestrator.inventory import workdir
 from orchestrator.inventory.load import load
@@ -61,7 +60,7 @@ def command(
             words = "the source cannot be reached" if fleet else "no node can be reached"
             raise NotReady(words, problems=reached.errors.values())
         listed = listed or source_of(path, reached.results[origin.name] if origin else None, console.reporter)
-        network = cache(partial(addresses, Fleet(reached.results.values()), console.reporter))
+        network = cache(partial(_addresses, Fleet(reached.results.values())))
         outcomes = copy(fleet, path, listed, destination, network, console.reporter)
     errors = reached.errors | outcomes.errors
     if as_json:
@@ -77,6 +76,13 @@ def command(
             what += "; no node has all of it"
         console.show_error(NotReady(what, problems=errors.values()))
         raise typer.Exit(1)
+
+
+def _addresses(fleet: Fleet) -> dict[str, str]:
+    """Find the network on which the nodes pass files to each other."""
+    from orchestrator.hardware import survey  # it loads the whole planner, which a copy to one node does not need
+
+    return survey.addresses(fleet, console.reporter)
 
 
 def _split(path: str, nodes: tuple[Node, ...], strict: bool) -> tuple[Node | None, str]:
