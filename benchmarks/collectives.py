@@ -16,7 +16,8 @@ from contextlib import suppress
 
 from tests.support import VENV_SETUP, Cluster, training, wait_for
 
-NODES, WATCHED_FOR = 3, 45
+NODES = 3
+WATCHED_FOR = 45
 # Its steps keep a core busy and hold the GIL as a small model's do. Rank 0 prints what the hook's thread took of them.
 TIMED_JOB = """
 import json, os, sys, time
@@ -73,7 +74,8 @@ def hung(chance):
 
 
 def slow(chance):
-    rank, step = chance.randrange(NODES), chance.choice([0.1, 0.2, 0.3])
+    rank = chance.randrange(NODES)
+    step = chance.choice([0.1, 0.2, 0.3])
     status, notices, took = watch({"slow": rank, "step": step, "checkpoints": chance.choice([0, 25])})
     found = status["straggler"] or {}
     return found.get("rank") == rank and 0.5 < found["delay_ms"] / (200 * step) < 1.5, notices, took
@@ -96,7 +98,8 @@ def trials(kind, options, share):
     for seed, (right, notices, _) in zip(seeds, results, strict=True):
         if not right:
             print(f"  seed {seed}: {notices or 'no notice'}")
-    right, took = sum(result[0] for result in results), statistics.median(result[2] for result in results)
+    right = sum(result[0] for result in results)
+    took = statistics.median(result[2] for result in results)
     print(f"{kind.__name__}: right in {right} of {len(results)} trials, after {took:.0f} s (median)", flush=True)
     return right >= share * len(results)
 
@@ -113,7 +116,8 @@ def overhead(options):
 
         pairs = [{watched: measure(watched) for watched in (turn % 2, 1 - turn % 2)} for turn in range(options.pairs)]
     ratios = sorted(pair[1]["step"] / pair[0]["step"] for pair in pairs)
-    share, step = max(pair[1]["hook"] for pair in pairs), statistics.median(pair[0]["step"] for pair in pairs)
+    share = max(pair[1]["hook"] for pair in pairs)
+    step = statistics.median(pair[0]["step"] for pair in pairs)
     print(f"overhead: the hook's thread takes {share:.2%} of the time at most, with steps of {step * 1000:.0f} ms")
     print(f"  step time with it, to without: {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})")
     return 0 < share < 0.01

@@ -19,7 +19,7 @@ RATES_MBIT = (60, 90, 120)
 
 
 def serve(engine):
-    """On the test cluster's controller: one measurement for each line of options."""
+    """Take one measurement for each line of options. This runs on the test cluster's controller."""
     from orchestrator.bench import run
     from orchestrator.bench.modes import BenchWatcher
     from orchestrator.bench.options import Options
@@ -46,7 +46,9 @@ def accuracy(cluster, measure):
 
 
 def trials(cluster, measure, seeds, faulty):
-    right, rounds, began = 0, 0, time.monotonic()
+    right = 0
+    rounds = 0
+    began = time.monotonic()
     for seed in seeds:
         chance = random.Random(seed)
         mbit = chance.choice(RATES_MBIT)

@@ -53,7 +53,8 @@ def markdown(figures, judge):
     rows = [["Work", "orch", "Beside it", "Must", "Aim"], ["---"] * 5]
     for figure in figures:
         medians = {name: f"{number(value)} {figure.unit}".strip() for name, value in figure.medians().items()}
-        own, others = medians.pop("orch"), ", ".join(f"{name} {value}" for name, value in medians.items())
+        own = medians.pop("orch")
+        others = ", ".join(f"{name} {value}" for name, value in medians.items())
         rows.append([figure.work, own, others, *(goal_cell(figure, goal, judge) for goal in (figure.must, figure.aim))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -61,7 +62,9 @@ def markdown(figures, judge):
 def main():
     arguments = parse_arguments()
     repeat = arguments.repeat or (1 if arguments.quick else 3)
-    figures, records, failed = [], [], False
+    figures = []
+    records = []
+    failed = False
     with Bench(QUICK if arguments.quick else FULL, repeat, arguments.without) as bench:
         for name in arguments.rows or ROWS:
             print(f"{name}...", file=sys.stderr, flush=True)

@@ -112,7 +112,8 @@ def measure(controller, argv, mark=None):
     """Run a command to its end, with 1,024 descriptors, while reading its output as a terminal would."""
     argv, env, cwd = controller.command(["prlimit", "--nofile=1024", *argv])
     errors = controller.folder / "stderr"
-    usage, start = Usage(time.time()), time.perf_counter()
+    usage = Usage(time.time())
+    start = time.perf_counter()
     with errors.open("wb") as stderr:
         process = controller.sandbox.start(argv, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=stderr, bufsize=0)
     limit = threading.Timer(GIVE_UP, os.killpg, (process.pid, signal.SIGKILL))
@@ -130,17 +131,18 @@ def measure(controller, argv, mark=None):
     limit.cancel()
     process.returncode = os.waitstatus_to_exitcode(status)
     assert not process.returncode, f"{argv} exited {process.returncode}\n{usage.head[-2000:]}\n{errors.read_text()}"
-    usage.cpu, usage.megabytes = used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / MB
+    usage.cpu = used.ru_utime + used.ru_stime
+    usage.megabytes = used.ru_maxrss * 1024 / MB
     return usage
 
 
 def cpu_seconds(pids):
-    """By each process's own clock, which counts its threads that have ended too."""
+    """Return the CPU time of these processes, by their own clocks, which count threads that have ended too."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
 def command_line(tool, cluster, command, hosts=None):
-    """How `tool` runs a command on the first `hosts` hosts, all at once, over new connections."""
+    """Return the words with which `tool` runs a command on the first `hosts` hosts, at once, over new connections."""
     names = cluster.names[:hosts]
     listed = ",".join(names)
     if tool == "orch":
@@ -157,7 +159,7 @@ def command_line(tool, cluster, command, hosts=None):
 
 
 def write_training_log(path, lines):
-    """Lines of 109 bytes whose numbers vary, so that they compress no better than a real log."""
+    """Write lines of 109 bytes whose numbers vary, so that they compress no better than a real log."""
     numbers = random.Random(1)
     with path.open("w") as file:
         for step in range(lines):
@@ -174,7 +176,8 @@ class Bench(contextlib.ExitStack):
 
     def __init__(self, sizes, repeat, without):
         super().__init__()
-        self.sizes, self.repeat = sizes, repeat
+        self.sizes = sizes
+        self.repeat = repeat
         self._without = set(without)
         self._clusters = {}
 
@@ -188,7 +191,7 @@ class Bench(contextlib.ExitStack):
         return ["orch", *(peer for peer in peers if peer not in self._without)]
 
     def rounds(self, names, take, factor=1, most=None):
-        """`take(name)` for each name in turn, round after round. The first round fills caches and is dropped."""
+        """Call `take(name)` for each name in turn, round after round. The first round fills caches and is dropped."""
         names = list(names)
         taken = {name: [] for name in names}
         for number in range(min(self.repeat * factor, most or self.repeat * factor) + 1):
@@ -202,9 +205,10 @@ class Bench(contextlib.ExitStack):
         return self.logging_run(self.sizes.big_log)
 
     def logging_run(self, size):
-        """A controller whose one run wrote `size` bytes, and what that run used."""
+        """Return a controller whose one run wrote `size` bytes, and what that run used."""
         cluster = self.cluster(self.sizes.writers)
-        controller, share = cluster.new_controller(), size // len(cluster)
+        controller = cluster.new_controller()
+        share = size // len(cluster)
         copies = -(-share // (25 * MB))
         lines = -(-share // copies // 109)
         log = write_training_log(controller.folder / "training.log", lines)

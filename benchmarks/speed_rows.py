@@ -37,14 +37,16 @@ def launch(bench):
         times = start_times(usage, len(cluster))
         return usage.seconds, max(times) - min(times)
 
-    taken, work = bench.rounds(bench.tools(), take), f"{len(cluster)} hosts"
+    taken = bench.rounds(bench.tools(), take)
+    work = f"{len(cluster)} hosts"
     yield Figure(f"A launch on {work}, whose work shares the cores", "s", pick(taken, lambda sample: sample[0]))
     yield Figure(f"First to last start, {work}", "s", pick(taken, lambda sample: sample[1]), None, Goal(1 / 10, TUNED))
 
 
 def cost(bench):
     """The CPU time of the controller, with its children, for a whole `orch up -- true`."""
-    cluster, tools = bench.cluster(bench.sizes.hosts), bench.tools([TUNED, "paramiko"])
+    cluster = bench.cluster(bench.sizes.hosts)
+    tools = bench.tools([TUNED, "paramiko"])
     taken = bench.rounds(tools, lambda tool: measure(cluster, command_line(tool, cluster, ["true"])).cpu, factor=3)
     work = f"Controller CPU for `orch up -- true`, {len(cluster)} hosts"
     yield Figure(work, "s", taken, Goal(1.0, TUNED))
@@ -70,7 +72,7 @@ def output(bench):
 
 
 def first_step(bench):
-    """From the command to the first training step."""
+    """The time from the command to the first training step."""
     cluster = bench.cluster(3)
     for rank, host in enumerate(cluster):
         shutil.copy(CHECKOUT / "tests/support/train.py", host.home)
@@ -90,7 +92,9 @@ def first_step(bench):
 
 def scale(bench):
     """`orch up -- true` on many hosts: what each costs the controller, against a launch of the usual size."""
-    cluster, many, usual = bench.cluster(bench.sizes.many), bench.sizes.many, bench.sizes.hosts
+    cluster = bench.cluster(bench.sizes.many)
+    many = bench.sizes.many
+    usual = bench.sizes.hosts
     taken = bench.rounds((many, usual), lambda n: measure(cluster, command_line("orch", cluster, ["true"], n)), most=1)
     peer = f"{usual} hosts"
     cpu = {name: [usage.cpu * 1000 / n for usage in taken[n]] for name, n in (("orch", many), (peer, usual))}
@@ -103,7 +107,8 @@ def scale(bench):
 
 def memory(bench):
     """The controller's peak memory with a big log, which is written once."""
-    size, (controller, written) = f"{bench.sizes.big_log // MB:,} MB", bench.big_run
+    size = f"{bench.sizes.big_log // MB:,} MB"
+    (controller, written) = bench.big_run
     read = measure(controller, ["orch", "logs"])
     assert read.lines == written.lines, f"orch stored {read.lines} of {written.lines} lines"
     for command, usage in (("up", written), ("logs", read)):
@@ -112,7 +117,7 @@ def memory(bench):
 
 
 def _percent_of_a_core(groups, seconds):
-    """For each group of pids, over the next `seconds`."""
+    """Measure how much of a core each group of pids uses over the next `seconds`."""
     before = [cpu_seconds(pids) for pids in groups]
     time.sleep(seconds)
     return [100 * (cpu_seconds(pids) - earlier) / seconds for pids, earlier in zip(groups, before, strict=True)]
@@ -170,7 +175,8 @@ def startup(bench):
 
 def round_trips(bench):
     """The round trips of a launch: the time that it gains when the hosts are 50 ms away, over 50 ms."""
-    near, far = bench.cluster(3), bench.cluster(3, "far")
+    near = bench.cluster(3)
+    far = bench.cluster(3, "far")
     far.controller.delay(DELAY_MS // 2)
 
     def moments(tool, cluster):

@@ -16,7 +16,7 @@ TOLERANCE = 0.15
 
 
 def perftest(lab, writes):
-    """In 10⁹ bytes a second. perftest's own megabyte is 2²⁰ bytes."""
+    """Run ib_write_bw, and return its rate in 10⁹ bytes a second. perftest's own megabyte is 2²⁰ bytes."""
     command = f"ib_write_bw -F --ib-dev rxe0 --gid-index 1 --size {BYTES} --iters {writes} --output bandwidth"
     with ThreadPoolExecutor() as pool:
         server = pool.submit(lab[1].run, command)
@@ -34,7 +34,8 @@ def engine(lab, writes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeat", type=int, default=5)
-    repeat, ratios = parser.parse_args().repeat, []
+    repeat = parser.parse_args().repeat
+    ratios = []
     print("| Link | `ib_write_bw`, MB/s | `verbs` engine, MB/s | Ratio |\n|---|---|---|---|")
     with Lab() as lab:
         lab.inventory(defaults={"hcas": ["rxe0"]})

@@ -25,7 +25,8 @@ UNPLAYED = "rounds that could not be played"
 def one_round(seed, number, verbose):
     """Returns the round, and the counts that it adds to."""
     schedule = draw(seed, number)
-    game, found = Round(schedule), []
+    game = Round(schedule)
+    found = []
     try:
         with Cluster(schedule.hosts) as cluster:
             game.play(cluster)
@@ -47,7 +48,8 @@ def main():
     parser.add_argument("--at-once", type=int, default=12, help="rounds side by side; most of a round is waiting")
     arguments = parser.parse_args()
     require_namespaces("chaos")
-    numbers, began = arguments.only or range(arguments.rounds), time.monotonic()
+    numbers = arguments.only or range(arguments.rounds)
+    began = time.monotonic()
 
     def play(number):
         time.sleep(max(0, began + min(numbers.index(number), arguments.at_once) - time.monotonic()))  # not all at once

@@ -115,7 +115,7 @@ def _beyond_reach(game, old, since, moment):
 
 
 def missing_restarts(game):
-    """One node alone was harmed, a restart was left and enough nodes were sound, so the job must have finished."""
+    """Check that the job finished, if one node alone was harmed, a restart was left and enough nodes were sound."""
     schedule = game.schedule
     harmful = harms(game)
     if not (all_began(game) and schedule.restarts and len(harmful) == 1) or struck(game, *ASKED, "fill_node_disk"):
@@ -216,7 +216,7 @@ def wrong_culprits(game):
 
 
 def seconds_to_stop(game):
-    """From a worker's crash to the last write of the others, where nothing else was in the way."""
+    """Return the time from a worker's crash to the last write of the others, where nothing else was in the way."""
     if all_began(game) and not finished(game, 1) and {strike.kind for strike in harms(game)} <= set(CRASHES):
         ends = [worker.writes[-1] for worker in attempt(game, 1)]
         if harms(game) and not struck(game, *SILENCES) and not game.schedule.ignores_term:

@@ -16,7 +16,9 @@ from tests.support.journal import Journal
 STATE_DIR = "disk/state"
 COMMAND_LIMIT = 90  # a command that takes longer has hung
 TIDY_LIMIT = 100  # supervisors that were armed and never told to start take the longest to go
-STOP_LIMIT, RESTART_LIMIT = 15, 40  # how long a lasting fault waits for the run to react
+# How long a lasting fault waits for the run to react.
+STOP_LIMIT = 15
+RESTART_LIMIT = 40
 CONNECT_TIMEOUT = 6
 AFTERMATH = 4  # long enough to see two attempts write side by side
 
@@ -42,9 +44,12 @@ class Typed:
     """An orch command in the background, and what ran on the hosts at the moment when it ended."""
 
     def __init__(self, cluster, controller, *args):
-        self.verb, self.where = args[0], controller.name
-        self.start, self.end = time.time(), math.inf
-        self.hung, self.pids_left = False, set()
+        self.verb = args[0]
+        self.where = controller.name
+        self.start = time.time()
+        self.end = math.inf
+        self.hung = False
+        self.pids_left = set()
         self.background = controller.spawn(*args)
         self._waiter = threading.Thread(target=self._wait, args=(cluster,), daemon=True)
         self._waiter.start()
@@ -77,8 +82,12 @@ class Typed:
 class Round:
     def __init__(self, schedule):
         self.schedule = schedule
-        self.strikes, self.typed, self.workers, self.leftovers = [], [], [], []
-        self.run, self.began = None, time.time()
+        self.strikes = []
+        self.typed = []
+        self.workers = []
+        self.leftovers = []
+        self.run = None
+        self.began = time.time()
         self.status = self.logs = self.why = None
         self._undo = {}
 
@@ -105,7 +114,9 @@ class Round:
 
     def _set_up(self, cluster):
         schedule = self.schedule
-        self.cluster, self.first, self.second = cluster, cluster.controller, cluster.new_controller()
+        self.cluster = cluster
+        self.first = cluster.controller
+        self.second = cluster.new_controller()
         self.journal = Journal(cluster.sandbox.folder)
         self._disks = {host.name: host.small_disk("disk", "8m") for host in cluster}
         self._records_disk = faults.records_on_small_disk(self.first)
@@ -138,7 +149,7 @@ class Round:
         )
 
     def _strike_all(self):
-        """One thread strikes and lifts, in the schedule's order."""
+        """Strike and lift every fault in the schedule's order, from one thread."""
         steps = [(fault.at, self._strike, fault) for fault in self.schedule.faults]
         steps += [(fault.at + fault.lasts, self._lift, fault) for fault in self.schedule.faults if fault.lasts]
         zero = time.monotonic()
@@ -179,7 +190,8 @@ class Round:
 
     def _up_must_end(self):
         """A node of a quiet job that may not restart is gone for good, and `up` can hear of it from another."""
-        schedule, workers = self.schedule, self.journal.workers()
+        schedule = self.schedule
+        workers = self.journal.workers()
         by_hand = any(strike.kind in RESTARTS for strike in self.strikes)
         if (
             not schedule.is_watched
@@ -189,7 +201,8 @@ class Round:
             or len(workers) != schedule.size
         ):
             return False
-        nodes, settled = {worker.node for worker in workers}, max(worker.began for worker in workers) + 2
+        nodes = {worker.node for worker in workers}
+        settled = max(worker.began for worker in workers) + 2
         lasting = [strike for strike, _ in self._undo.values()]
         gone = [strike for strike in lasting if strike.kind in (*NODE_AWAY, "freeze_supervisor", "cut_power")]
         heard = nodes - {strike.node for strike in lasting if strike in gone or strike.kind in SSH_LOST}
@@ -291,7 +304,7 @@ class Round:
 
     @contextlib.contextmanager
     def pause_node(self, host):
-        """As a virtual machine is paused: its kernel takes in nothing either."""
+        """Pause a host as a virtual machine is paused: its kernel takes in nothing either."""
         with faults.frozen(host), faults.cut_off(host):
             yield
 
@@ -322,7 +335,7 @@ class Round:
         self.up.background.interrupt()
 
     def _about_the_run(self, controller, *args):
-        """With the run's id, once there is one: a bare `down` before that would rightly stop nothing."""
+        """Type a command with the run's id, once there is one: a bare `down` before that would rightly stop nothing."""
         if within(3, lambda: self._find_run() or not self.up.running, 0.05) and self.run:
             self._type(controller, *args, self.run, *(["-i", "inventory.yml"] if controller is self.second else []))
 

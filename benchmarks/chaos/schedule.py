@@ -23,7 +23,9 @@ EVERY_KIND = (*HARMLESS, *SILENCES, *CRASHES, *LOSSES, *ASKED, "status_elsewhere
 NEEDS_A_CONTROLLER = (*CONTROLLER_ENDS, *CONTROLLER_AWAY, "ctrl_c")
 LASTING = (*CONTROLLER_AWAY, *SSH_LOST, *SILENCES, "fill_controller_disk", "fill_node_disk", "cut_power")
 
-SHORT_TIMEOUT, LONG_TIMEOUT, STOP_GRACE = 6, 60, 1
+SHORT_TIMEOUT = 6
+LONG_TIMEOUT = 60
+STOP_GRACE = 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ THEMES = {
 def draw(seed, number):
     chance = random.Random(f"{seed}/{number}")
     theme = chance.choice([*THEMES, "any"])
-    size, spares = chance.choice((2, 3)), int(theme in ("replace", "restart") or chance.random() < 0.4)
+    size = chance.choice((2, 3))
+    spares = int(theme in ("replace", "restart") or chance.random() < 0.4)
     rank = chance.randrange(size)  # where the first fault falls
     restarts = chance.choice({"replace": (1, 2), "restart": (1, 2), "lose": (0,)}.get(theme, (0, 0, 1, 2)))
     peer_timeout = chance.choice((SHORT_TIMEOUT, LONG_TIMEOUT)) if theme == "survive" else SHORT_TIMEOUT
@@ -90,14 +93,21 @@ def draw(seed, number):
     is_watched = number % 2 == 0
     if not is_watched:
         moment = "running"
-    at = chance.uniform(*((2.5, 4) if theme == "lose" else (0, 3) if moment == "running" else (0, 0.2)))
-    names, faults = [f"gpu{n:02}" for n in range(1, size + spares + 1)], []
+    if theme == "lose":
+        at = chance.uniform(2.5, 4)
+    elif moment == "running":
+        at = chance.uniform(0, 3)
+    else:
+        at = chance.uniform(0, 0.2)
+    names = [f"gpu{n:02}" for n in range(1, size + spares + 1)]
+    faults = []
     node = names[rank]
     for kind in _kinds(chance, theme, is_watched):
         if kind in FREEZES:  # one to a node, since to lift one would lift the other
             free = [name for name in names if not any(f.kind in FREEZES and f.node == name for f in faults)]
             kind, node = (kind, node if node in free else free[0]) if free else ("partition", node)
-        brief, long = round(chance.uniform(0.3, 1.5), 1), round(chance.uniform(7, 12), 1)
+        brief = round(chance.uniform(0.3, 1.5), 1)
+        long = round(chance.uniform(7, 12), 1)
         if kind not in LASTING:
             lasts = 0
         elif theme in ("replace", "restart", "lose") and not faults:

@@ -15,16 +15,19 @@ from orchestrator.plan.proof import Leg, ProbeTrial, Proof
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import PendingCall
 
-FIRST_LIMIT, PATIENT_LIMIT = 2.5, 7.5  # each just past a retransmission of TCP's: 1, 3 and 7 s
+# Each just past a retransmission of TCP's: 1, 3 and 7 s.
+FIRST_LIMIT = 2.5
+PATIENT_LIMIT = 7.5
 _MOST_RETRIES = 3
 _LATE = 2.0  # a round that overruns by this much had a node that stood still
-_GRACE_FOR_EQUAL, _GRACE_FOR_BETTER = 0.25, 1.25
+_GRACE_FOR_EQUAL = 0.25
+_GRACE_FOR_BETTER = 1.25
 
 Trials = dict[Leg, ProbeTrial]
 
 
 class Prober:
-    """Every node answers probes from construction until `close`."""
+    """Sends test traffic between the nodes, each of which answers probes from construction until `close`."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -42,7 +45,7 @@ class Prober:
             session.submit(StopListening(self._tokens[session.name]))
 
     def prove(self, proofs: Sequence[Proof]) -> Trials:
-        """Stops once the best network is known. Before all are given up, the failures get more time."""
+        """Probe until the best network is known. Before all are given up, the failures get more time."""
         trials: Trials = {}
         limit = FIRST_LIMIT
         for attempt in range(1 + _MOST_RETRIES):
@@ -55,7 +58,7 @@ class Prober:
         return trials
 
     def try_all(self, lanes: Iterable[Sequence[Leg]]) -> Trials:
-        """Every leg's result, with a second chance for those that fail. Give each network a lane of its own."""
+        """Try every leg, with a second chance for those that fail. Give each network a lane of its own."""
         trials: Trials = {}
         lanes = list(lanes)
         for limit in (FIRST_LIMIT, PATIENT_LIMIT):
@@ -98,15 +101,16 @@ class Prober:
 
 
 class _Referee:
-    """Once a network is proved, one that ranks higher gets a short while more: longer if proving was slow."""
+    """Decides when to stop probing. Once a network is proved, one that ranks higher gets a short while more."""
 
     def __init__(self, proofs: Sequence[Proof], trials: Trials) -> None:
-        self._proofs, self._trials = proofs, trials
+        self._proofs = proofs
+        self._trials = trials
         self._began = time.monotonic()
         self._first_proof: float | None = None
 
     def seconds_left(self) -> float | None:
-        """None while nothing is proved, and 0 when nothing better can come."""
+        """Return how long to wait on: None while nothing is proved, and 0 when nothing better can come."""
         best = proof.winner(self._proofs, self._trials)
         if best is None:
             return None
@@ -125,7 +129,8 @@ class _Round:
     def __init__(self, legs: list[Leg], trials: Trials) -> None:
         self.calls: dict[str, PendingCall[Dialled]] = {}
         self.errors: dict[str, NodeError] = {}
-        self._legs, self._trials = legs, trials
+        self._legs = legs
+        self._trials = trials
         self._inbox: queue.SimpleQueue[tuple[str | None, Dialled]] = queue.SimpleQueue()
 
     def start(self, fleet: Fleet, name: str, lanes: list[list[Order]], limit: float) -> None:

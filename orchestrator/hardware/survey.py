@@ -1,4 +1,4 @@
-"""Facts, probes and a plan in two round trips."""
+"""Reads the nodes' facts, probes their networks and makes the plan, in two round trips."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ class Survey:
 
 
 def try_gather(fleet: Fleet, job: Job, reporter: Reporter = QUIET, *, thorough: bool = False) -> Outcomes[Facts]:
-    """`thorough` asks ifconfig, ibv_devices, ibv_devinfo and nvidia-smi even where the kernel has answered."""
+    """Read each node's facts, or its error.
+
+    `thorough` asks ifconfig, ibv_devices, ibv_devinfo and nvidia-smi even where the kernel has answered.
+    """
 
     def read(session: Session) -> Facts:
         node = session.node
@@ -62,7 +65,10 @@ def survey(
     reporter: Reporter = QUIET,
     shares: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Survey:
-    """Claims a master port on each role's rank 0 while its session lasts. The plan's warnings are not yet shown."""
+    """Discover the nodes, prove their network, and return the plan. Its warnings are not yet shown.
+
+    It also claims a master port on each role's rank 0, for as long as that session lasts.
+    """
 
     def plan_and_prove(facts: dict[str, Facts]) -> Planner:
         planner = Planner(fleet.nodes, job, facts, template_env, probing=probe, shares=shares)
@@ -91,7 +97,7 @@ def survey(
 
 
 def addresses(fleet: Fleet, reporter: Reporter) -> dict[str, str]:
-    """Of the nodes, on the best network that is proved between them all. Empty where there is none."""
+    """Return each node's address on the best network that is proved between them all, or nothing if there is none."""
     try:
         with Prober(fleet) as prober:
             contest = Planner(fleet.nodes, Job(), gather(fleet, Job(), reporter)).contest
@@ -104,7 +110,7 @@ def addresses(fleet: Fleet, reporter: Reporter) -> dict[str, str]:
 
 
 def probe_every_pair(fleet: Fleet, planner: Planner) -> tuple[list[Proof], Trials]:
-    """Every candidate network, best first, tried between all nodes both ways. `plan.proof` reads the results."""
+    """Try every candidate network between all nodes, both ways. `plan.proof` reads the results."""
     proofs = planner.contest.proofs
     if not proofs:
         return [], {}
