@@ -89,6 +89,11 @@ def grep(bench):
     yield Figure(work, "s", seconds, Goal(5, "grep"), Goal(2, "grep"))
     yield _memory("logs --grep", usage)
 
+    words = "Error|Traceback|nan|eval_loss"
+    commands = {"orch": ["orch", "logs", "--grep", words], "grep": ["grep", "-E", words, *saved]}
+    seconds, _ = _beside(bench, controller, commands)
+    yield Figure("The same, for any of four words", "s", seconds, Goal(5, "grep"), Goal(2, "grep"))
+
 
 def report(bench):
     """`orch report` of a long run, beside a loop that reads its saved logs."""

@@ -10,7 +10,8 @@ from .units import duration
 
 Line = Union[str, Tuple[Optional[float], str]]  # a line, or its time and the line
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan\b|inf\b)"
+NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan\b|inf\b)"
+BEFORE_A_FIGURE = r"['\"]? ?[:= ] *['\"]?(?:tensor\(|np\.float\d\d\()?"  # and after its name
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # tqdm's, such as ` 40%|████      | 40/100 [01:20<02:00,  2.00s/it, loss=1.5]`.
 _BAR = re.compile(
@@ -22,7 +23,7 @@ _TORCHTUNE_LABEL = re.compile(r"\d+\|\d+\|loss: (\S+): *$")  # the epoch, the st
 _COUNTS_BATCHES = re.compile(r"\b(?:epoch|batch)[:= \[]+\d|\btrain(?:: \d|\) )|^\s*\d+/\d+ ")
 _EVALUATION = re.compile(r"\b(?:eval\w*|val|valid\w*|test\w*)\b")
 _LOSS = re.compile(
-    rf"(?<![\w/-])(?:(?:reduced_)?train[_/]|lm_|step_)?loss(?:_step)?['\"]? ?[:= ] *['\"]?(?:tensor\()?({_NUMBER})"
+    rf"(?<![\w/-])(?:(?:reduced_)?train[_/]|lm_|step_|(?:actor/)?pg_)?loss(?:_step)?{BEFORE_A_FIGURE}({NUMBER})"
 )
 _OTHER_LOSS = re.compile(r"\b(?:val|valid|validation|eval|test|aux|z|balancing)[ :]+$")
 _STEP = re.compile(
@@ -80,33 +81,34 @@ def latest(lines: Iterable[Line]) -> Progress | None:
 
 
 def series(lines: Iterable[Line], limit: int = 1000, tracker: Tracker | None = None) -> list[Progress]:
-    """Return at most `limit` points, evenly spread up to the last. A point has a loss only if one was printed."""
+    """Return at most `limit` points, spread up to the last. A point has a loss only if one was printed.
+
+    Where there are more, each stretch of steps keeps its extremes, so that no spike or NaN is lost.
+    """
     points: list[Progress] = []
-    newest: Progress | None = None
-    stride = 1  # one step in this many is kept
-    seen = 0
     for point in (tracker or Tracker()).follow(lines):
-        if newest and newest.step == point.step and point.step is not None:
-            if point.loss is not None:
-                newest = point
-            continue
-        if newest:
-            if seen % stride == 0:
-                points.append(newest)
-            elif points[-1].loss is None and newest.loss is not None:
-                points[-1] = newest
-            seen += 1
-            if len(points) >= limit:
-                points = _halved(points)
-                stride *= 2
-        newest = point
-    return [*points, newest] if newest else []
+        if not points or point.step is None or point.step != points[-1].step:
+            points.append(point)
+        elif point.loss is not None and not points[-1].diverged:  # several ranks may print a step
+            points[-1] = point
+    if len(points) <= limit:
+        return points
+    stride = math.ceil(len(points) / max(1, limit // 2 - 1))
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), stride):
+        kept.update(start + place for place in _extremes(points[start : start + stride]))
+    return [points[place] for place in sorted(kept)]
 
 
-def _halved(points: list[Progress]) -> list[Progress]:
-    """Keep one point of every two, preferring one with a loss."""
-    pairs = (points[start : start + 2] for start in range(0, len(points), 2))
-    return [next((point for point in pair if point.loss is not None), pair[0]) for pair in pairs]
+def _extremes(points: list[Progress]) -> list[int]:
+    """Return the places of the highest loss, and of the first NaN or else the lowest. With no loss, the first place."""
+    finite = {place: each.loss for place, each in enumerate(points) if each.loss is not None and not each.diverged}
+    diverged = [place for place, each in enumerate(points) if each.diverged]
+    if not finite:
+        return diverged[:1] or [0]
+    highest = max(finite, key=finite.__getitem__)
+    lowest = min(finite, key=finite.__getitem__)
+    return [highest, diverged[0] if diverged else lowest]
 
 
 def loss_in(text: str) -> float | None:

@@ -65,7 +65,17 @@ def training_section(by_name: Mapping[str, Curves]) -> Section | None:
         drawn.append(
             Chart(f"Throughput (steps a {unit})", charts.lines(speeds, axes.linear, axes.from_zero, "step", named=True))
         )
-    return Section("Training", charts=drawn) if drawn else None
+    note = " ".join(filter(None, (_divergence(name, each) for name, each in by_name.items())))
+    return Section("Training", note, charts=drawn) if drawn else None
+
+
+def _divergence(name: str, curves: Curves) -> str:
+    """Return a sentence on the first loss that was no number, which a chart shows only as a gap; or else ""."""
+    first = next((point for point in curves.points if point.diverged), None)
+    if not first:
+        return ""
+    where = "" if first.step is None else f", first at step {first.step}"
+    return f"The loss of {name} was NaN or infinite{where}."
 
 
 def evaluation_section(by_name: Mapping[str, Curves]) -> Section | None:

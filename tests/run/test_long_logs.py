@@ -6,6 +6,7 @@ import re
 import pytest
 
 from orchestrator.node.supervise.logfile import GAP, STDERR, STDOUT, LogFile
+from orchestrator.report.curves import training_section
 from orchestrator.run.observe import evaluations
 from orchestrator.run.observe.grep import Grep
 from orchestrator.run.observe.lines import NodeReader
@@ -105,3 +106,25 @@ def test_the_sample_of_a_long_log_has_true_points_and_every_evaluation(tmp_path,
     assert [point for point in with_loss if point.loss != point.step + 0.5] == []
     assert {round(point.seconds_per_step, 1) for point in points[20:]} == {2.0}
     assert results == [(step, {"eval_loss": step + 0.25}) for step in range(3000, 30_001, 3000)]
+
+
+@pytest.mark.parametrize("steps", [3000, 24_000])  # read whole, and sampled
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "step {step} | loss {loss} | lr 1e-05 | tokens 4096",
+        "step {step} | z loss 99 | Loss: {loss}. | tokens 4096",
+        pytest.param("step {step} | aux loss {step}9 | loss {loss} | tokens 4096", marks=pytest.mark.slow),
+        "step:{step} - actor/kl_loss:99 - actor/pg_loss:np.float64({loss})",
+    ],
+)
+def test_one_spike_and_one_nan_in_a_long_log_are_shown(tmp_path, printed, steps):
+    odd = {1234: "77.5", 1777: "nan", 2345: "1e-3"}
+    lines = [printed.format(step=step, loss=odd.get(step, f"1.{step % 7}")) + "\n" for step in range(1, steps)]
+    log = stored(tmp_path, [(float(time), STDOUT, line.encode()) for time, line in enumerate(lines)])
+    curves = evaluations.curves(lines_for_curves(log))
+    losses = {point.step: point.loss for point in curves.points}
+    assert len(losses) <= 1000 and (losses[1234], losses[2345]) == (77.5, 0.001)
+    assert (
+        training_section({"attempt 1": curves}).note == "The loss of attempt 1 was NaN or infinite, first at step 1777."
+    )

@@ -11,18 +11,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.node import progress
-from orchestrator.node.progress import Progress
+from orchestrator.node.progress import NUMBER, Progress
 
 LOSS = "eval_loss"
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|\.\d+|nan\b|inf\b)"
 _METRIC = re.compile(
-    rf"(?<![\w/-])(?:eval|validation|valid|val)[_/ ]([a-z][\w/-]{{0,60}})['\"]? *[:= ] *['\"]?(?:tensor\()?({_NUMBER})"
+    rf"(?<![\w/-])(?:eval|validation|valid|val)[_/ ]([a-z][\w/-]{{0,60}})['\"]? *[:= ] *['\"]?(?:tensor\()?({NUMBER})"
 )
 # Settings such as `eval_steps=500` look like metrics. So a line counts only if it has one that is surely a score.
 _SCORE = re.compile(r"(?:^|[_/])(?:loss|acc|accuracy|ppl|perplexity|f1|bleu|rouge|reward)(?:[-\dl]{0,3})$")
 _COST = re.compile(r"runtime$|_per_second$|_time$|^num_tokens$")  # of the evaluation itself
-_MEGATRON = re.compile(rf"validation loss at iteration \d+(?: on validation set)? \| lm loss value: *({_NUMBER})")
+_MEGATRON = re.compile(rf"validation loss at iteration \d+(?: on validation set)? \| lm loss value: *({NUMBER})")
 _LONGEST_LINE = 4000
 
 

@@ -51,7 +51,7 @@ class Grep:
         if b"\x1b" in data:
             return True
         searched = data.lower() if self._ignores_case else data
-        return any(word in searched for word in self._rarest_words(searched))
+        return any(word in searched for word in self._possible_words(searched))
 
     def candidates(self, lines: bytes) -> bytes:
         """Return those of these whole lines, as they are stored, that may match."""
@@ -59,7 +59,7 @@ class Grep:
             return lines if self.may_match(lines) else b""
         searched = lines.lower() if self._ignores_case else lines
         ends = {}  # of the lines, by their starts
-        for word in self._rarest_words(searched):
+        for word in self._possible_words(searched):
             end = 0
             while (hit := searched.find(word, end)) >= 0:
                 end = lines.index(b"\n", hit) + 1
@@ -67,6 +67,10 @@ class Grep:
                 if len(ends) * _BYTES_A_HIT > len(lines):
                     return lines
         return b"".join(lines[start : ends[start]] for start in sorted(ends))
+
+    def _possible_words(self, data: bytes) -> list[bytes]:
+        """Return the words whose every letter is in the data. To find one byte missing is far quicker than a word."""
+        return [word for word in self._rarest_words(data) if all(letter in data for letter in word)]
 
     def _rarest_words(self, data: bytes) -> list[bytes]:
         """Return the words to search for. In `step \\d+000`, only the log can show that `000` is the better one."""

@@ -2,20 +2,25 @@
 
 A chart has room for about a thousand points, and a log may have millions of steps. So the log is cut into *stretches*
 of equal size, and each gives its last loss and its evaluations, with the lines that say which step these belong to.
+Every loss is looked at all the same, so that a stretch also gives its highest, its lowest and its first NaN.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import islice, pairwise
+from typing import TypeVar
 
-from orchestrator.node.progress import loss_in
+from orchestrator.node.progress import BEFORE_A_FIGURE, loss_in
 from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.run.observe.evaluations import metrics_in
 from orchestrator.text import decode
+
+_Key = TypeVar("_Key")
 
 _READ_WHOLE_BELOW = 1 << 20
 _STRETCHES = 500
@@ -24,9 +29,12 @@ _FIRST_BYTES = 1 << 12  # are cut finer, since the loss falls fastest there
 _FIRST_STRETCH = 1 << 8
 _OVERLAP = 1 << 13  # read on both sides of a stretch, so that its first and last lines are whole
 _MOST_TRIES = 200  # lines of a stretch that have the word, and may yet have no figure
+_MOST_OTHER_LOSSES = 20  # in a stretch, before its lines are read one by one
 _MOST_EVALUATIONS = 8  # in a stretch
 # Each pattern starts with plain text, which `re` finds quickly.
 _EVALUATION = [re.compile(rb"val(?:id|idation)?[_/ ]"), re.compile(rb"Val(?:id|idation)?[_/ ]")]
+_NAME_OF_A_LOSS = re.compile(rb"[\w/-]{0,40}(?:oss|LOSS)\w{0,10}")
+_FIGURE = BEFORE_A_FIGURE.encode() + rb"([-+.\d][-+.\deE]*|(?i:nan|inf))"
 _END_OF_LINE = re.compile(rb"[\r\n]|\Z")
 
 
@@ -54,6 +62,27 @@ def _position_of(log: LogFile, offset: int, chunks: int) -> int:
     return bisect_right(range(1, chunks), offset, key=log.offset)
 
 
+def _as_number(figure: bytes) -> float:
+    try:
+        return float(figure.rstrip(b".-"))  # it may end a sentence
+    except ValueError:
+        return math.nan
+
+
+def _is_same(figure: float, loss: float | None) -> bool:
+    """Return True if a line's loss is this figure. Transformers prints a NaN as 0."""
+    return loss is not None and (figure == loss or math.isnan(loss))
+
+
+def _extremes(losses: dict[_Key, float]) -> list[_Key]:
+    """Return the keys of the highest loss, the lowest, and the first that is NaN or infinite."""
+    diverged = [key for key, loss in losses.items() if not math.isfinite(loss)]
+    finite = {key: loss for key, loss in losses.items() if math.isfinite(loss)} if diverged else losses
+    if not finite:
+        return diverged[:1]
+    return [max(finite, key=finite.__getitem__), min(finite, key=finite.__getitem__), *diverged[:1]]
+
+
 class _Stretch:
     """The bytes from `start` to `end` of `data`. A *spot* is the place of a word in one of its lines."""
 
@@ -69,6 +98,8 @@ class _Stretch:
             spots += [self._last_loss(0, spot), spot]
         last_loss = self._last_loss(self._start, self._end)
         spots.append(last_loss)
+        if last_loss is not None:
+            spots += self._extreme_losses(last_loss)
         if (last_loss is None or is_last) and not metrics_in(self._line(self._end - 1)):
             spots.append(self._end - 1)
         by_line = {self._line_start(spot): spot for spot in spots if spot is not None}
@@ -93,6 +124,50 @@ class _Stretch:
                     return spot
                 position = self._line_start(spot)
         return None
+
+    def _extreme_losses(self, example: int) -> list[int]:
+        """Return the spots of the highest loss, the lowest and the first NaN. `example` is the spot of any loss.
+
+        To read every line takes many times as long as to search for the figures that have the example's name.
+        """
+        line_start = self._line_start(example)
+        loss = loss_in(self._line(example))
+        for name in _NAME_OF_A_LOSS.findall(self._data, line_start, self._line_end(example)):
+            pattern = re.compile(re.escape(name) + rb"(?<![\w/-]" + re.escape(name) + rb")" + _FIGURE)
+            figure = pattern.search(self._data, line_start)
+            if figure and _is_same(_as_number(figure[1]), loss):
+                if spots := self._extremes_by_pattern(pattern):
+                    return spots
+        return self._extremes_by_line()
+
+    def _extremes_by_pattern(self, pattern: re.Pattern[bytes]) -> list[int]:
+        """Return the spots of the extreme figures, or none if too many of them are other losses, such as `val loss`."""
+        start = self._line_start(self._start)
+        end = self._line_end(self._end - 1)
+        figures = {printed: _as_number(printed) for printed in dict.fromkeys(pattern.findall(self._data, start, end))}
+        for _ in range(_MOST_OTHER_LOSSES):
+            spots = {printed: self._spot_of(printed, pattern, start, end) for printed in _extremes(figures)}
+            others = [each for each, spot in spots.items() if not _is_same(figures[each], loss_in(self._line(spot)))]
+            if not others:
+                return list(spots.values())
+            for printed in others:
+                del figures[printed]
+        return []
+
+    def _spot_of(self, figure: bytes, pattern: re.Pattern[bytes], start: int, end: int) -> int:
+        """Return a spot in the first line in which the pattern finds this figure."""
+        while True:
+            spot = self._data.index(figure, start, end)
+            start = self._line_end(spot)
+            if figure in pattern.findall(self._data, self._line_start(spot), start):
+                return spot
+
+    def _extremes_by_line(self) -> list[int]:
+        losses = {}  # by spot
+        for name in _NAME_OF_A_LOSS.finditer(self._data, self._line_start(self._start), self._end):
+            if (loss := loss_in(self._line(name.start()))) is not None:
+                losses[name.start()] = loss
+        return _extremes(losses)
 
     def _evaluations(self) -> Iterator[int]:
         for pattern in _EVALUATION:
