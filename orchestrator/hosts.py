@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 
 from orchestrator.errors import InputError
+from orchestrator.node.protocol.roles import machine_of
 
 MAX_HOSTS = 10_000
 MAX_NAME = 253
@@ -90,6 +91,11 @@ def fold(names: Iterable[str]) -> str:
         parts = _DIGITS.split(name)
         families.setdefault(tuple(parts[::2]), []).append(parts)
     return ",".join(map(_fold_family, families.values()))
+
+
+def fold_machines(nodes: Iterable[str]) -> str:
+    """Fold the nodes of a run's pool under the inventory's names. A machine with several roles is named once."""
+    return fold(map(machine_of, nodes))
 
 
 def _fold_family(members: list[list[str]]) -> str:

@@ -1,5 +1,5 @@
 summary: LoRA fine-tuning with LLaMA-Factory.
-extends: _trainer
+extends: [_trainer, _saves_on_term]
 
 params:
   model:
@@ -47,8 +47,6 @@ checks:
     fix: Use a path or value without spaces.
 
 vars:
-  # The Trainer would save just after DeepSpeed has updated the weights, but under the number of the step before.
-  saves_on_term: "{{ '--deepspeed' not in extra and '--enable_jit_checkpoint' not in extra }}"
   formats: >-
     {{ {'alpaca': {}, 'sharegpt': {'formatting': 'sharegpt'},
         'messages': {'formatting': 'sharegpt', 'columns': {'messages': 'messages'},
@@ -56,7 +54,6 @@ vars:
                               'assistant_tag': 'assistant', 'system_tag': 'system'} } } }}
 
 files:
-  jit_checkpoint.py: {from: files/jit_checkpoint.py}
   dataset_info.json: |
     {
     {% for each in dataset %}

@@ -33,7 +33,7 @@ files:
     }
 
 vars:
-  saves_on_term: "{{ false }}"  # see llama-factory-lora
+  saves_on_term: "{{ false }}"  # see _saves_on_term
 
 flags:
   --use_cpu: false  # DeepSpeed finds CPUs itself; with this flag on, it takes each rank to be alone

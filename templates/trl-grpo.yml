@@ -1,5 +1,5 @@
 summary: GRPO with TRL 1.21, beside a trl-rollout role.
-extends: _grpo
+extends: [_grpo, _saves_on_term]
 
 params:
   model:
@@ -15,8 +15,6 @@ params:
 
 vars:
   server: "{{ needed_services | first }}"
-  # The Trainer would save just after DeepSpeed has updated the weights, but under the number of the step before.
-  saves_on_term: "{{ '--deepspeed' not in extra and '--enable_jit_checkpoint' not in extra }}"
 
 checks:
   - require: dataset is not search('\\.(jsonl?|csv|parquet)$')
@@ -25,9 +23,6 @@ checks:
   - require: needed_services | length <= 1
     message: TRL uses one server, and the roles in `needs` have {{ needed_services | length }} nodes
     fix: Give the server's role one node.
-
-files:
-  jit_checkpoint.py: {from: files/jit_checkpoint.py}
 
 flags:
   --bf16: "{{ dtype == 'bfloat16' }}"

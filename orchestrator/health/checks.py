@@ -50,7 +50,9 @@ AREAS: dict[str, dict[str, Check]] = {
             "Warns if the GPUs are partitioned (MIG, or not SPX), or memory modes differ between nodes.",
             run=gpu.partition,
         ),
-        "gpu-ecc": Check("Fails if a GPU has uncorrectable memory errors.", run=each(gpu.ecc)),
+        "gpu-ecc": Check(
+            "Fails if a GPU of the job has uncorrectable memory errors, and warns if another has.", run=each(gpu.ecc)
+        ),
         "gpu-temperature": Check("Warns if a GPU is within 5 C of slowing down.", run=each(gpu.temperature)),
         "gpu-pcie": Check("Warns if a card's PCIe link has lost lanes.", run=each(gpu.pcie)),
         "gpu-memory": Check(

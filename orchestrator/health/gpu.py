@@ -119,7 +119,10 @@ def _judge(node: Observations, reading: str, is_bad: Callable[[Card], bool], bad
     """Judges the cards that have a reading, which is a field of `Card`. `bad.message` has a {} for the faulty GPUs."""
     with_reading = {index: card for index, card in enumerate(node.cards) if getattr(card, reading) is not None}
     faulty = [index for index, card in with_reading.items() if is_bad(card)]
-    if faulty:
+    if faulty and all(map(node.is_left_out, faulty)):
+        message = bad.message.format(node.name_cards(faulty))
+        yield Answer(WARN, f"{message}; the job does not use it", bad.fix)
+    elif faulty:
         yield bad._replace(message=bad.message.format(node.name_cards(faulty)))
     elif with_reading and len(with_reading) == len(node.cards):
         yield Answer(OK, good)
@@ -128,7 +131,7 @@ def _judge(node: Observations, reading: str, is_bad: Callable[[Card], bool], bad
 
 
 def ecc(node: Observations) -> Answers:
-    fix = "Results may be wrong. Reboot, and if they return have the GPU replaced; leave the node out with --limit."
+    fix = "Results may be wrong. Reboot, and if they return have the GPU replaced; until then leave it out with `gpus`."
     bad = Answer(FAIL, "uncorrectable ECC errors on {}", fix)
     return _judge(node, "uncorrectable", lambda card: bool(card.uncorrectable), bad, "no uncorrectable errors")
 

@@ -97,14 +97,26 @@ class Observations:
         unnumbered = []
         for place in places:
             address = self.cards[place].pci
-            on_card = [number for number, other in self.addresses.items() if address and other == address]
-            if on_card:
+            if on_card := self._numbers_on_card(place):
                 numbers += on_card
-            elif self._has_nvidia or not self.facts.gpus:  # then the numbers come from the same list
-                numbers.append(place)
             else:
                 unnumbered.append(name_gpus([], address) if address else f"card {place} of the vendor's tool")
         return ", ".join(filter(None, [self.name_gpus(numbers), *unnumbered]))
+
+    def is_left_out(self, place: int) -> bool:
+        """True if the job surely uses no GPU of the card at this place in `cards`."""
+        if isinstance(self.job.gpus, int):  # a run takes whichever are free
+            return False
+        numbers = self._numbers_on_card(place)
+        return bool(numbers and self.plan and self.plan.gpus and set(numbers).isdisjoint(self.plan.gpus))
+
+    def _numbers_on_card(self, place: int) -> list[int]:
+        """Returns the numbers of the GPUs of the card at this place in `cards`, or none if they are unknown."""
+        address = self.cards[place].pci
+        on_card = [number for number, other in self.addresses.items() if address and other == address]
+        if not on_card and (self._has_nvidia or not self.facts.gpus):  # then the numbers come from the same list
+            return [place]
+        return on_card
 
     @property
     def vendor(self) -> str:

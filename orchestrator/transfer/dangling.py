@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from orchestrator.events import Reporter
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.files import trees
 from orchestrator.node.protocol.files import Entry, FindDangling, Folder
 from orchestrator.remote.fleet import Fleet
@@ -21,6 +21,6 @@ def warn(
     answers = fleet.each(lambda session: session.ask(FindDangling(folder_on(session), list(targets)))).results
     dangling = sorted(targets.keys() & {path for paths in answers.values() for path in paths})
     if dangling:
-        nodes = fold([name for name, paths in answers.items() if paths])
+        nodes = fold_machines([name for name, paths in answers.items() if paths])
         subject = "a link points" if len(dangling) == 1 else f"{len(dangling)} links point"
         reporter.warn(f"{subject} to nothing on {nodes}: {some([f'{p} -> {targets[p]}' for p in dangling])}", fix)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import InputError
 from orchestrator.events import QUIET, Reporter
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node import private
 from orchestrator.node.files import links, trees
@@ -172,11 +172,11 @@ def _admit(found: dict[str, Found], new: Found) -> None:
 def report(written: dict[str, Written], reporter: Reporter) -> None:
     """Tell the user what a sync has written."""
     for path in sorted({path for result in written.values() for path in result.kept}):
-        names = fold([name for name, result in written.items() if path in result.kept])
+        names = fold_machines([name for name, result in written.items() if path in result.kept])
         reporter.warn(f"{path} is a link here and a folder on {names}; the folder is kept")
     changed = {name: result for name, result in written.items() if result.paths}
     if changed:
         number = count(len({path for result in changed.values() for path in result.paths}), "file")
         nbytes = sum(result.nbytes for result in changed.values())
-        nodes = fold(list(changed))
+        nodes = fold_machines(list(changed))
         reporter.note(f"Synced {number} to {nodes} ({size(nbytes)})" if nbytes else f"Code is up to date on {nodes}")

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.files import trees
 from orchestrator.node.files.aside import ASIDE
 from orchestrator.node.files.live_runs import mark_path
@@ -189,7 +189,7 @@ class Matching:
         }
         changed = self._paths(self._changed_here(files))
         if changed:
-            where = f"the workdir on {fold(untouched)} is your working tree"
+            where = f"the workdir on {fold_machines(untouched)} is your working tree"
             message = f"{where}, where {some(changed)} has changed since the snapshot"
             if self.exact:
                 raise NotReady(message, f"{OWN_FOLDER}.")
@@ -230,7 +230,7 @@ class Matching:
                 suppliers[session.name] = self._find_on(session, missing)
                 missing -= suppliers[session.name].keys()
         if missing:
-            names = fold([name for name in needs if missing.intersection(needs[name].large)])
+            names = fold_machines([name for name in needs if missing.intersection(needs[name].large)])
             why = "has changed since the snapshot" if self.taken.origins else "is not on this machine"
             raise NotReady(
                 f"{some(self._paths(missing))} {why}, and no node has the run's version to give to {names}",
@@ -331,7 +331,7 @@ def _no_listing() -> NotReady:
 def _summary(paths_by_node: Mapping[str, list[str]]) -> tuple[str, list[str]]:
     """Return the nodes that have any paths, folded, and all of their paths."""
     nodes = [name for name, paths in paths_by_node.items() if paths]
-    return fold(nodes), sorted({path for name in nodes for path in paths_by_node[name]})
+    return fold_machines(nodes), sorted({path for name in nodes for path in paths_by_node[name]})
 
 
 def leave(fleet: Fleet) -> None:

@@ -11,6 +11,7 @@ from orchestrator.node.hardware import gauges, gpus, health
 from orchestrator.node.protocol.facts import ToolOutput
 from orchestrator.node.protocol.health import Card
 from orchestrator.node.supervise.job.kernel import KernelWatch
+from orchestrator.plan.model import NodePlan
 from tests.health import kit
 from tests.support import hardware
 from tests.support.base import write
@@ -39,6 +40,14 @@ def test_doctor_and_the_kernels_evidence_name_a_broken_card_by_that_number(node,
     [finding] = kit.findings([node], "gpu-ecc")
     assert finding.message == f"uncorrectable ECC errors on GPU 0 ({folder.name})"
     assert any(f"of GPU 0 ({folder.name}) rose by 3" in event.line for event in watch.events())
+
+
+@pytest.mark.parametrize(("used", "level"), [((1, 2), "warn"), ((0, 1), "fail")])
+def test_a_broken_card_fails_doctor_only_if_the_job_uses_it(node, tmp_path, used, level):
+    write(folder_of_gpu_0(tmp_path) / "ras/umc_err_count", "ue: 3\nce: 0\n")
+    node.condition = health.kernel(str(tmp_path))
+    node.plan = NodePlan("gpu1", rank=0, address="127.0.0.1", gpus=used)
+    assert [finding.level for finding in kit.findings([node], "gpu-ecc")] == [level]
 
 
 def test_a_gauge_is_at_the_place_of_that_number(node, tmp_path):

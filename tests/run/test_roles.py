@@ -204,7 +204,8 @@ def test_a_shared_node_is_drained_in_one_restart_and_a_queued_run_waits_for_its_
 
     drained = cluster.orch("drain", "gpu01", "first", "--now").expect().output
 
-    assert drained.count("is drained") == 1
+    assert drained.count("is drained") == 1 and drained.count("gpu02 takes the place of gpu01") == 1
+    assert "rollout@" not in drained and "is ready" not in drained.partition("gpu02 takes")[0]
     moved = status(cluster, "first")
     assert (moved["attempt"], [node["name"] for node in moved["nodes"]]) == (3, ["gpu02", "gpu02"])
     assert "began on gpu01" in second.wait().expect().stdout

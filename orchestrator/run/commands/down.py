@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.errors import OrchError
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.lifecycle import marks
 from orchestrator.node.protocol.orders import Holdings
 from orchestrator.node.protocol.runs import DOWN, Cause
@@ -81,7 +81,9 @@ def down(run: Run, contact: Contact, *, force: bool = False) -> Status:
         _await_controller(run)
     in_doubt += fencing.unmarked(pool, len(run.members), answers.results, generation)
     if harmless := [name for name in answers.errors if name not in in_doubt]:
-        contact.reporter.warn(f"{fold(harmless)}: cannot be reached, but nothing of this run runs or can start there")
+        contact.reporter.warn(
+            f"{fold_machines(harmless)}: cannot be reached, but nothing of this run runs or can start there"
+        )
     if damage and not in_doubt:
         raise OrchError(damage[0].message, "The run was stopped all the same.")
     stopped = _with_doubts(status(run), in_doubt, answers)

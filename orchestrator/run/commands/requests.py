@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from orchestrator.errors import InputError, NotReady, OrchError
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.protocol.orders import Order, Poll, Polled, Standing, Verb
 from orchestrator.node.protocol.pool import UserRequest
 from orchestrator.node.protocol.roles import machine_of
@@ -140,6 +140,7 @@ def _follow(run: Run, contact: Contact) -> Iterator[ControllerMachine]:
     generation = run.standing().generation
     with closing(Controller(run, contact.connector, contact.reporter)) as controller:
         controller.follow(run.latest, contact.sessions(run, run.members))
+        controller.skip_old_notices()
         for _ in controller.steps():
             if controller.machine.standing.generation != generation:
                 break
@@ -157,7 +158,7 @@ def _awaited(machine: ControllerMachine, node: str, at_once: bool) -> str:
     if attempt_state.first_cause(reports):
         return "the job to save and end" if attempt_state.is_active(reports) else "the nodes to agree on what follows"
     if silent := sorted({name for report in reports.values() for name in report.silent if name in reports}):
-        return f"{fold(silent)} to answer again, or to be given up"
+        return f"{fold_machines(silent)} to answer again, or to be given up"
     if node and not machine.standing.spares:
         return "a spare: none stands by any more"
     if at_once or not attempt_state.has_started(reports):
@@ -171,7 +172,8 @@ def _awaited(machine: ControllerMachine, node: str, at_once: bool) -> str:
 def _raise_if_refused(request: UserRequest, standing: Standing) -> None:
     for each in standing.refused_drains:
         if each.node == request.node and each.number >= request.number:
-            raise NotReady(f"{each.node} could not be drained: {each.refusal}", "The run goes on where it was.")
+            node = machine_of(each.node)
+            raise NotReady(f"{node} could not be drained: {each.refusal}", "The run goes on where it was.")
 
 
 def _runs_without(machine: ControllerMachine, node: str) -> bool:

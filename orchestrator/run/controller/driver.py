@@ -13,7 +13,7 @@ from typing import Protocol
 
 from orchestrator.errors import NodeError, OrchError
 from orchestrator.events import Reporter
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node import clock
 from orchestrator.node.protocol.orders import Holdings, ListRuns, Standing, Sweep
 from orchestrator.node.protocol.runs import ACTIVE, Cause, NodeState
@@ -110,6 +110,11 @@ class Controller:
         self.machine.follow(attempt.number, reports, spares, clock.now(), is_new)
         for name, standing in (standings or {}).items():
             self._feed(Reported(name, attempt.number, standing=standing))
+
+    def skip_old_notices(self) -> None:
+        """Leave unsaid what happened in the attempt before now, for a command that only waits for what comes next."""
+        if self._warnings:
+            self._warnings.skip_old_notices(self.machine.view.reports)
 
     def steps(self) -> Iterator[None]:
         """Follow the run until it has ended, or the user leaves. It yields often, for the caller to show output."""
@@ -314,7 +319,7 @@ class Controller:
         machine = self.machine
         arming = [name for name, report in machine.view.reports.items() if report.state is NodeState.ARMING]
         if arming:
-            self._reporter.progress(f"waiting for {fold(arming)}")
+            self._reporter.progress(f"waiting for {fold_machines(arming)}")
         if self._warnings:
             self._warnings.review_pool(machine.standings, machine.standing)  # first, as it learns of the spares
             self._warnings.review(machine.view, clock.now())

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from orchestrator.errors import NotReady, OrchError
 from orchestrator.events import Reporter
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.runs import NodeState, Report
 from orchestrator.run.controller.attempt_view import AttemptView
@@ -50,7 +50,7 @@ class LiveWarnings:
         self._of_checkpoints(reports)
         self._of_loss(reports)
         self._of_own_disk()
-        for note in self._new("notes", (note for report in reports.values() for note in report.notes)):
+        for note in self._new_notes(reports):
             self._reporter.note(note)
         if attempt_state.run_state(reports) is RunState.RUNNING:
             self._of_unheard_nodes(reports, now)
@@ -62,6 +62,11 @@ class LiveWarnings:
                 self._of_early_exits(peers)
             self._of_overrides(role, peers)
             self._of_training_alone(peers, attempt_state.run_state(reports))
+
+    def skip_old_notices(self, reports: Reports) -> None:
+        """Take as said the notices that these reports hold. Trouble that lasts is still warned of."""
+        self._new_notes(reports)
+        self._newly_ready(reports)
 
     def review_pool(self, standings: Mapping[str, Standing], run: Standing) -> None:
         """Warn of trouble that a supervisor has outside its attempt, such as a webhook that does not answer."""
@@ -84,10 +89,19 @@ class LiveWarnings:
         recovered = said.difference(current)
         if back and recovered:
             said -= recovered
-            self._reporter.note(f"{fold(sorted(recovered))}: {back}")
+            self._reporter.note(f"{fold_machines(sorted(recovered))}: {back}")
         fresh = [name for name in current if name not in said]
         said.update(fresh)
         return fresh
+
+    def _new_notes(self, reports: Reports) -> list[str]:
+        return self._new("notes", (note for report in reports.values() for note in report.notes))
+
+    def _newly_ready(self, reports: Reports) -> list[str]:
+        roles = self._attempt.run.roles
+        services = [role.name for role in roles.each if role.ready]
+        ready = [name for name in services if all(each.ready for each in roles.only(name, reports).values())]
+        return self._new("ready", ready)
 
     def _of_contact(self, view: AttemptView, now: float) -> None:
         said = self._said.get("absent", set())
@@ -98,22 +112,22 @@ class LiveWarnings:
                 away.append(name)
         if fresh := self._new("absent", away, back="reconnected"):
             self._reporter.warn(
-                f"{fold(fresh)}: unreachable from here ({view.absent[fresh[0]].reason})",
+                f"{fold_machines(fresh)}: unreachable from here ({view.absent[fresh[0]].reason})",
                 "That alone stops nothing. orch keeps trying, and no output is lost.",
             )
 
     def _of_supervisors(self, reports: Reports) -> None:
         rebooted = [name for name, report in reports.items() if report.rebooted]
         if fresh := self._new("rebooted", rebooted):
-            self._reporter.warn(f"{fold(fresh)}: it has rebooted, and nothing of the job is left there")
+            self._reporter.warn(f"{fold_machines(fresh)}: it has rebooted, and nothing of the job is left there")
 
         killed = [name for name, report in reports.items() if report.lost and not report.rebooted]
         if fresh := self._new("lost", killed):
-            self._reporter.warn(f"{fold(fresh)}: its supervisor is gone (it was killed)", self._what_follows())
+            self._reporter.warn(f"{fold_machines(fresh)}: its supervisor is gone (it was killed)", self._what_follows())
 
         frozen = [name for name, report in reports.items() if report.frozen]
         if fresh := self._new("frozen", frozen, back="answers again"):
-            self._reporter.warn(f"{fold(fresh)}: its supervisor does not answer", self._what_follows())
+            self._reporter.warn(f"{fold_machines(fresh)}: its supervisor does not answer", self._what_follows())
 
         for name, report in reports.items():
             mirror = self._mirrors.get(name)
@@ -132,7 +146,7 @@ class LiveWarnings:
             return  # what is missed is a dead supervisor, which has its own warning
         still_silent = [name for name in self._said.get("silent", ()) if name in missed_by_any]
         if fresh := self._new("silent", dict.fromkeys(silent + still_silent), back="heard again"):
-            self._reporter.warn(f"{fold(fresh)}: silent; the other nodes do not hear it", self._what_follows())
+            self._reporter.warn(f"{fold_machines(fresh)}: silent; the other nodes do not hear it", self._what_follows())
 
     def _may_be_hasty(self, reports: Reports, silent: list[str], now: float) -> bool:
         """True while only one node misses another: the one that is cut off may be the first to complain."""
@@ -157,7 +171,7 @@ class LiveWarnings:
         dropping = [name for name, report in reports.items() if report.dropped]
         if fresh := self._new("dropped", dropping):
             self._reporter.warn(
-                f"{fold(fresh)}: the log's disk is full or stalled, so output is being lost; the job goes on",
+                f"{fold_machines(fresh)}: the log's disk is full or stalled, so output is being lost; the job goes on",
                 "Free some space with `orch clean`, or set `state_dir` to another disk.",
             )
         words = alerts.disk_warning(reports)
@@ -191,10 +205,7 @@ class LiveWarnings:
             )
 
     def _of_services(self, reports: Reports) -> None:
-        run = self._attempt.run
-        services = [role.name for role in run.roles.each if role.ready]
-        ready = [name for name in services if all(each.ready for each in run.roles.only(name, reports).values())]
-        for name in self._new("ready", ready):
+        for name in self._newly_ready(reports):
             self._reporter.note(f"The service {name} is ready.")
 
     def _of_early_exits(self, reports: Reports) -> None:
@@ -207,7 +218,7 @@ class LiveWarnings:
 
         if fresh := self._new("early", (name for name, report in reports.items() if has_exited_early(report))):
             self._reporter.warn(
-                f"{fold(fresh)}: exited with 0 long before the other nodes, which still run",
+                f"{fold_machines(fresh)}: exited with 0 long before the other nodes, which still run",
                 f"If they are waiting for it, they will hang; `orch stacks {self._id}` shows where they stand.",
             )
 

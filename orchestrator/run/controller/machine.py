@@ -26,6 +26,7 @@ from math import inf
 from orchestrator.node import ranges
 from orchestrator.node.protocol.orders import Directory, Order, Standing, Verb
 from orchestrator.node.protocol.pool import Ending, Result
+from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.protocol.rules import Rules
 from orchestrator.node.protocol.runs import DOWN, FINAL, Cause, Problem, Reason, Report
 from orchestrator.run.controller.attempt_view import AttemptView
@@ -536,12 +537,13 @@ def _in_words(cause: Cause, reports: attempt_state.Reports) -> str:
         return "The loss has stayed NaN or infinite (on_nan)"
     if cause == attempt_state.rebooted(reports):
         return "A node was lost"
+    node = machine_of(cause.node or "")
     return {
         Reason.FAILED: "A node failed",
         Reason.LOST: "A node stayed silent for too long",
         Reason.HANG: "No output for hang_timeout; saving the stacks",
-        Reason.SIGNAL: f"The supervisor on {cause.node} was told to end",
+        Reason.SIGNAL: f"The supervisor on {node} was told to end",
         Reason.TIME_LIMIT: "The time_limit is reached",
-        Reason.DRAIN: f"{cause.node} is being drained",
-        Reason.EXPIRED: f"{cause.node} was never told to start",
+        Reason.DRAIN: f"{node} is being drained",
+        Reason.EXPIRED: f"{node} was never told to start",
     }.get(cause.kind, "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold_machines
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.roles import machine_of
 from orchestrator.plan.model import Plan
@@ -15,12 +15,12 @@ def of_start(attempt: Attempt) -> str:
     """Return the line that says on which nodes, network and GPUs an attempt has started."""
     run = attempt.run
     plan = attempt.plan() or Plan(())
-    parts = [fold(attempt.names)]
+    parts = [fold_machines(attempt.names)]
     if len(plan.nodes) == len(attempt.names):
         parts = []
         for role, own in plan.by_role().items():
             label = f"{role} with " if run.cluster.job.roles else ""
-            machines = fold(machine_of(node.name) for node in own.nodes)
+            machines = fold_machines(node.name for node in own.nodes)
             parts.append(f"{label}{count(own.world_size, 'rank')} on {machines}")
     if len(plan.nodes) > 1 and plan.network and not plan.network.startswith("127."):
         parts.append(f"network {plan.network}" + ("" if plan.proved else " (not proved)"))
@@ -49,8 +49,8 @@ def of_replacements(last: Attempt, following: Attempt, standing: Standing) -> li
     for node, spare in pairs:
         if node != spare:
             why = f", which {reasons[node]}" if node in reasons else ""
-            lines.append(f"{spare} takes the place of {node}{why}.")
-    return lines
+            lines.append(f"{machine_of(spare)} takes the place of {machine_of(node)}{why}.")
+    return list(dict.fromkeys(lines))
 
 
 def of_stand_ins(run: Run, number: int) -> list[str]:
@@ -61,9 +61,10 @@ def of_stand_ins(run: Run, number: int) -> list[str]:
 
 def of_requests(standing: Standing) -> list[str]:
     """Return a line for each stop or drain that the user has asked for, and for the nodes that were drained."""
-    lines = [f"Drained: {fold(standing.drained)}"] if standing.drained else []
+    lines = [f"Drained: {fold_machines(standing.drained)}"] if standing.drained else []
     for request in standing.pending:
         when = "now" if request.at_once else "at the next checkpoint"
-        lines.append(f"A spare takes the place of {request.node} {when}." if request.node else f"It stops {when}.")
-    lines += [f"{each.node} could not be drained: {each.refusal}." for each in standing.refused_drains]
-    return lines
+        node = machine_of(request.node)
+        lines.append(f"A spare takes the place of {node} {when}." if node else f"It stops {when}.")
+    lines += [f"{machine_of(each.node)} could not be drained: {each.refusal}." for each in standing.refused_drains]
+    return list(dict.fromkeys(lines))
