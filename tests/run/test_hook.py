@@ -1,5 +1,6 @@
 """The hook must never be noticed by the job."""
 
+import gc
 import json
 import os
 import socket
@@ -60,6 +61,19 @@ SOME_POLLS = "import time\nwhile len(torch.polls) < 6: time.sleep(0.05)\n"
 
 def test_it_neither_imports_torch_nor_starts_a_thread_by_itself(python):
     assert python(f"{THREADS}; import sys; print('torch' in sys.modules)") == (["1", "False"], [])
+
+
+def test_only_torchruns_own_process_searches_less_for_garbage(tmp_path):
+    program = "import gc, os; os.fork() and os.wait(); print(gc.get_threshold()[0])"
+
+    def thresholds(name):
+        (tmp_path / name).write_text(program)
+        output = subprocess.check_output([sys.executable, tmp_path / name], env={"PYTHONPATH": HOOK_FOLDER})
+        return [int(word) for word in output.split()]
+
+    usual = gc.get_threshold()[0]
+    assert thresholds("train.py") == [usual, usual]
+    assert thresholds("torchrun") == [usual, 1_000_000]  # a forked child's, and its own
 
 
 def test_it_can_be_turned_off(python):

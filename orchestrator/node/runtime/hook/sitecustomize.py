@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SUPERVISOR = os.environ.get("ORCH_SUPERVISOR", "")  # the name of its socket and a token, with a space between
+_OBJECTS_BETWEEN_SEARCHES = 1_000_000  # more than the import of torch makes
 _stack_writer = None
 
 
@@ -83,6 +84,22 @@ def _await_torch() -> None:
         sys.meta_path.insert(0, _TorchImportWatcher())
 
 
+def _hasten_torchrun() -> None:
+    """Spares torchrun's own process its searches for garbage, which every start and restart would wait for.
+
+    It imports all of torch, and frees none of that. The searches are a sixth of its start, and most of its exit.
+    """
+    if os.path.basename(sys.argv[0]) != "torchrun":
+        return
+    import atexit
+    import gc
+
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_SEARCHES)
+    os.register_at_fork(after_in_child=lambda: gc.set_threshold(*usual))  # a rank runs the user's code
+    atexit.register(gc.freeze)
+
+
 def _load_hidden() -> None:
     """Takes the hook off the path, and imports the sitecustomize that Python would have found without it."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
@@ -97,7 +114,7 @@ def _load_hidden() -> None:
 
 
 if __name__ == "sitecustomize":
-    for _step in (_offer_stacks, _take_own_output, _await_torch):
+    for _step in (_offer_stacks, _take_own_output, _await_torch, _hasten_torchrun):
         try:
             _step()
         except Exception:
