@@ -330,8 +330,8 @@ JOB = {
     ),
     "nnodes": Key(
         whole_number(1, 100_000),
-        "How many nodes to take from those that are free; of the rest, as many as `restarts` stand by as spares. "
-        "The default is every node that is not a spare.",
+        "How many nodes to take from those that are free; of the rest, as many as `restarts` stand by as spares, "
+        "or else one that is marked `spare`. The default is every node that is not a spare.",
     ),
     "roles": Key(
         Kind(_read_roles, {"type": ["object", "null"], "additionalProperties": schema_of(ROLE)}),

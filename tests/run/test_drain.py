@@ -83,6 +83,14 @@ def test_down_after_checkpoint_says_what_it_waits_for_and_outlives_its_terminal(
     assert (now["state"], now["checkpoint"]["path"][-4:], now["checkpoint"]["kept"]) == ("stopped", "ck-5", "copied")
 
 
+def test_with_nnodes_and_no_restarts_only_a_marked_spare_stands_by(make_cluster):
+    cluster = make_cluster(4)
+    start(cluster, saves_on_term=False, nnodes=2)
+    assert wait_for(lambda: status(cluster)["spares"]) == ["gpu04"]
+    assert "gpu04 takes the place of gpu02" in cluster.orch("drain", "gpu02", "--now").expect().stderr
+    assert resumed_from(cluster["gpu04"]) == "1"
+
+
 def test_a_drained_node_is_free_and_its_files_are_elsewhere_though_no_restart_is_allowed(make_cluster):
     cluster = make_cluster(3, hardware=hardware.mi300x(hcas=0))
     start(cluster, saves_on_term=False)

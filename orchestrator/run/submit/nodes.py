@@ -55,7 +55,8 @@ def to_stand_by(run: Run, reached: Outcomes[Session], members: Fleet, reporter: 
     names = [name for name in others if name in reached.results]
     if job.counts_nodes:  # every other node of the inventory is a spare then, and few of them can ever be needed
         machines = list(dict.fromkeys(map(machine_of, names)))[: job.restarts]
-        names = [name for name in names if machine_of(name) in machines]
+        marked = [machine_of(name) for name in names if run.node(name).spare]
+        names = [name for name in names if machine_of(name) in (machines or marked[:1])]  # a drain needs no restart
     else:
         for name in others:
             if name in reached.errors and name in run.spares:
