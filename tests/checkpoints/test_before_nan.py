@@ -8,6 +8,7 @@ from orchestrator.node.checkpoints import restore
 from orchestrator.node.checkpoints.chooser.choice import Criteria
 from orchestrator.node.checkpoints.manifests import names
 from orchestrator.node.protocol import Refusal
+from orchestrator.node.protocol.checkpoints import Scan
 from orchestrator.node.protocol.loss import Loss
 from tests.checkpoints.cluster import SECOND
 
@@ -25,7 +26,7 @@ class Trainer:
     def _now(self):
         return self.cluster.now / SECOND + self._clock_ahead
 
-    def train(self, *steps, finite=True, logs=True):
+    def train(self, *steps, finite=True, logs=True, copies=True):
         cluster = self.cluster
         for step in steps:
             cluster.pass_time(60)
@@ -39,7 +40,11 @@ class Trainer:
             for node in cluster.members if self._last else ():
                 cluster.remove(node, self._last)
             self._last = name
-            cluster.replicate()
+            if copies:
+                cluster.replicate()
+            else:
+                cluster.look()
+                cluster.look()
 
 
 def roll_back(cluster, loss, had=""):
@@ -73,6 +78,85 @@ def test_the_last_sound_checkpoint_outlasts_the_jobs_rotation_and_a_lost_disk(di
     cluster.lose_disk("b")
     assert roll_back(cluster, trainer.loss) == "step-20"
     assert cluster.contents("b", "step-20") == {"w": b"a20", "done": b"", "shard": b"b20"}
+
+
+def test_a_save_outlasts_the_jobs_rotation_though_no_copy_ever_gets_its_turn(disks):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    trainer.train(10, 20, 30, 40, copies=False)
+    trainer.train(50, 60, 70, 80, finite=False, copies=False)
+    assert cluster.replicator.before_nan == "step-40"
+    assert len(saves_with_copies(cluster, "a")) <= 3
+    assert roll_back(cluster, trainer.loss) == "step-40"
+    assert cluster.contents("b", "step-40") == {"w": b"a40", "done": b"", "shard": b"b40"}
+
+
+def test_a_slow_copy_neither_loses_a_later_sound_save_nor_is_broken_off_for_it(disks):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    trainer.train(10, 20)
+
+    def go_on_training():
+        cluster.during_copy = lambda: None
+        trainer.train(40, 50, copies=False)
+        trainer.train(60, 70, 80, finite=False, copies=False)
+        on_disk.append(len(saves_with_copies(cluster, "a")))
+
+    on_disk = []
+    cluster.during_copy = go_on_training
+    trainer.train(30)
+    assert on_disk == [4]  # the last safe one, the one on its way, the held one, and links to the job's own newest
+    assert cluster.replicate() == "step-80"
+    cluster.lose_disk("a")
+    assert roll_back(cluster, trainer.loss) == "step-50"
+
+
+def test_a_save_is_held_though_the_finite_loss_is_heard_only_after_the_job_has_deleted_it(disks):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    trainer.train(10)
+    trainer.train(20, logs=False, copies=False)
+    trainer.loss = replace(trainer.loss, finite_step=20)
+    trainer.train(30, 40, 50, 60, finite=False, copies=False)
+    assert roll_back(cluster, trainer.loss) == "step-20"
+
+
+def test_a_save_is_kept_once_one_scan_has_seen_it_finished(disks, monkeypatch):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    trainer.train(10)
+    ask = cluster.ask
+
+    def ask_too_late(requests):
+        if any(isinstance(each, Scan) and each.writing == "step-20" for each in requests.values()):
+            for node in "ab":
+                cluster.remove(node, "step-20")
+        return ask(requests)
+
+    monkeypatch.setattr(cluster, "ask", ask_too_late)
+    trainer.train(20)
+    trainer.train(30, finite=False)
+    assert roll_back(cluster, trainer.loss) == "step-20"
+    assert cluster.contents("b", "step-20") == {"w": b"a20", "done": b"", "shard": b"b20"}
+
+
+def test_a_save_that_is_still_open_leaves_no_links(disks):
+    cluster = disks()
+    cluster.open_files.add(f"{cluster.folders['a']}/step-10/w")
+    Trainer(cluster).train(10)
+    assert not saves_with_copies(cluster, "a")
+
+
+def test_a_sound_save_that_was_only_glimpsed_forbids_a_start_from_step_0(disks):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    cluster.save("step-10", {"w": "a10", "done": ""})
+    cluster.look()
+    cluster.remove("a", "step-10")
+    trainer.loss = replace(trainer.loss, finite_step=12, finite_at=cluster.now / SECOND)
+    trainer.train(20, finite=False)
+    with pytest.raises(Refusal, match="cannot resume from step-10"):
+        roll_back(cluster, trainer.loss, had=cluster.replicator.had_sound)
 
 
 def test_checkpoints_that_count_epochs_go_by_their_time(disks):

@@ -42,6 +42,22 @@ def test_a_spare_takes_one_part(disks):
     assert [copies(cluster, node) for node in "abc"] == [["0/step-1", "1/step-1"], ["1/step-1"], ["0/step-1"]]
 
 
+@pytest.mark.parametrize("members", ["sb", "as"])
+def test_a_spare_is_fed_while_it_stands_by_and_does_not_fetch_that_part_when_it_steps_in(disks, members):
+    cluster = disks("abs", members="ab")
+    for step in (1, 2):
+        cluster.save(f"step-{step}", {"weights": f"of {step}", "done": ""}, ["rng_state_1"])
+        cluster.replicate()
+    (fed,) = glob(f"{cluster.folders['s']}/.orch-sync-copies/*/0/step-2/weights")
+    inode = os.stat(fed).st_ino
+    cluster.end()
+    cluster.away = set("ab") - set(members)
+    cluster.members = list(members)
+    assert cluster.restart() == "step-2"
+    assert cluster.contents("s", "step-2") == {"weights": b"of 2", "done": b"", "rng_state_1": b"x"}
+    assert os.stat(f"{cluster.folders['s']}/step-2/weights").st_ino == inode
+
+
 def test_safe_ends_with_the_spare_and_comes_back_with_another_copy(disks):
     cluster = disks("abc", members="ab")
     save_and_secure(cluster, 1)

@@ -97,10 +97,21 @@ def test_a_large_cluster_is_looked_at_less_often():
     assert [pause_between_scans(disks) for disks in (1, 10, 100, 10_000)] == [0.5, 0.5, 5, 60]
 
 
-@pytest.mark.parametrize(("takes", "pause"), [(0, 0.5), (0.25, 1.25), (9, 3)])
-def test_a_slow_look_is_followed_by_a_longer_pause(watch, takes, pause):
-    watch.replicator.record.side_effect = lambda now: watch.pass_time(takes)
-    assert watch.look() == pause
+@pytest.mark.parametrize(
+    ("takes", "is_new", "pause"), [(0, False, 0.5), (0.3, False, 1.5), (9, False, 3), (9, True, 0.5)]
+)
+def test_a_slow_look_is_followed_by_a_longer_pause_unless_a_save_is_new(watch, takes, is_new, pause):
+    def record(now):
+        if watch.told:
+            raise Asleep("scans again")
+        watch.pass_time(takes)
+
+    if is_new:
+        os.makedirs(f"{watch.folder.series.folder}/step-7")
+    watch.watching._may_record.wait = watch.pass_time
+    watch.replicator.record.side_effect = record
+    assert watch.look() == "scans again"
+    assert watch.now == pytest.approx(takes + pause)
     assert watch.told == {"checkpoint": "safe", "trouble": "", "warning": "", "disk_warning": "", "before_nan": ""}
 
 

@@ -9,8 +9,10 @@ from orchestrator.node.checkpoints.pool import NodeFailed
 from orchestrator.node.protocol.checkpoints import (
     BeginAttempt,
     Claim,
+    DropNewLinks,
     Fetch,
     FileToFetch,
+    LinkNewSave,
     MakeRoom,
     MarkSafe,
     Pin,
@@ -110,11 +112,10 @@ def test_a_change_starts_the_rest_anew():
     "second",
     [
         scan({"step-1": WHOLE | files("more")}),
-        scan(),
         scan({"step-1": WHOLE}, outcome="failed"),
         scan({"step-1": WHOLE}, is_writing=True),
     ],
-    ids=["grown", "deleted", "failed", "open"],
+    ids=["grown", "failed", "open"],
 )
 def test_a_save_that_a_second_look_doubts_must_rest_again(second):
     job = Job()
@@ -122,11 +123,37 @@ def test_a_save_that_a_second_look_doubts_must_rest_again(second):
     job.record(0.0, a=first)
     job.show("a", first, second)
     job.record(1.0)
-    assert job.stored() == []
+    assert (job.stored(), job.nodes(DropNewLinks)) == ([], "a")
     job.record(2.0, a=first)
     assert job.stored() == []
     job.record(3.0)
     assert job.stored() == ["step-1"]
+
+
+@pytest.mark.parametrize(("link", "stored"), [(None, ["step-1"]), (DOWN, [])])
+def test_a_save_that_is_deleted_before_the_second_look_counts_if_it_was_linked(link, stored):
+    job = Job(replies={("a", LinkNewSave): link})
+    first = scan({"step-1": WHOLE})
+    job.record(0.0, a=first)
+    job.show("a", first, scan())
+    job.record(1.0)
+    assert job.stored() == stored
+
+
+def test_a_spare_that_is_enlisted_during_a_scan_stays_so():
+    job = Job("a", "s", replies={("s", Claim): DOWN})
+    job.replies["s", Claim] = "s"
+    ask = job.ask
+
+    def enlist_meanwhile(requests):
+        job.ask = ask
+        job.replicator.enlist_spares()
+        return ask(requests)
+
+    job.ask = enlist_meanwhile
+    job.record()
+    job.record()
+    assert job.nodes(Scan) == "as"
 
 
 def test_a_flaw_is_recorded_at_once_and_only_once():

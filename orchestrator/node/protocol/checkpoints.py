@@ -210,6 +210,22 @@ class StoreManifest:
 
 
 @dataclass(frozen=True)
+class LinkNewSave:
+    """Hard-links one rank's files into the backup store, before their manifest is there. It waits for no flush."""
+
+    epoch: int
+    manifest: Manifest
+    rank: int
+
+
+@dataclass(frozen=True)
+class DropNewLinks:
+    """Undoes `LinkNewSave`, for a save that is not to be recorded after all."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
 class Rotate:
     """Points the disk's pointers at a new save, and removes what `keep` asks for."""
 
@@ -221,12 +237,13 @@ class Rotate:
 
 @dataclass(frozen=True)
 class Pin:
-    """Hard-links one rank's files into the backup store, so that they stay when the job deletes them."""
+    """Makes sure that one rank's files are in the backup store, so that they stay when the job deletes them."""
 
     epoch: int
     id: str
     rank: int
     may_copy: bool  # where the disk has no hard links
+    spared: str = ""  # see `MakeRoom`
 
 
 @dataclass(frozen=True)
@@ -240,6 +257,7 @@ class MakeRoom:
     id: str
     nbytes: int
     is_needed: bool
+    spared: str = ""  # another save that keeps its copies, though that may make four
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from ..runtime import processes
 from . import claims, store
 from .loop import Loop
 
-_NICENESS = 10  # lower still, and a job that uses every core would keep it from working at all
 _EVERY_ATTEMPT = 1 << 62  # stands in the news of a copier that has gone, so that no attempt waits for it
 
 
@@ -81,7 +80,6 @@ def start(
                 each.close()
             processes.adopt_orphans("orch-copier", False)
             signal.signal(signal.SIGTERM, lambda *_: None)  # in a shutdown, the job's last save is still to be copied
-            os.nice(_NICENESS)
             work(listener, theirs)
         finally:
             os._exit(0)

@@ -15,7 +15,7 @@ from ...convert import from_json, to_json
 from ...files import batches, trees
 from ...files.incoming import IncomingFiles
 from ...protocol import Refusal
-from ...protocol.checkpoints import AskCopier, Claim, Copying, Fetch, FileToFetch, Scan, StoreManifest
+from ...protocol.checkpoints import AskCopier, Claim, Copying, Fetch, FileToFetch, LinkNewSave, Scan, StoreManifest
 from ...protocol.files import Entry, EntryKind
 from ...threads import in_background
 from ..disk import container_access, handlers, listing
@@ -124,7 +124,7 @@ class CopierPool:
         self.epoch = max(self.epoch, getattr(request, "epoch", 0))
         if isinstance(request, Claim):
             self.claimed_epoch = max(self.claimed_epoch, request.epoch)
-        if isinstance(request, StoreManifest):
+        if isinstance(request, (StoreManifest, LinkNewSave)):
             manifest = request.manifest
             self._require_inside(
                 manifest.id, manifest.name, (path for part in manifest.parts.values() for path in part)

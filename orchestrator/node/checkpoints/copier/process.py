@@ -1,7 +1,7 @@
 """The process beside a supervisor that answers for the node's disk. Rank 0's also restores and replicates for all.
 
-It is a process of its own, at low priority, so that neither its work nor its faults reach the job. When the run has
-ended, it stays until the last checkpoint is safe.
+It is a process of its own, so that its faults do not reach the job, and its large copies have low priority. When the
+run has ended, it stays until the last checkpoint is safe.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Copier:
         self._ordered = threading.Condition()
         self._resumption = copying.first  # this node's, for the attempt of `_order`
         self._had = copying.had or copying.first.name  # the run's last checkpoint, in case its disks are lost
-        self._had_sound = ""  # the last that was held, in case a rollback finds it gone
+        self._had_sound = ""  # one that was known to be sound, in case a rollback finds it gone
         self._planning = threading.Lock()
         self._planned: tuple[int, dict[str, Resumption] | Refusal] = (0, {})
         self._replication: ReplicationLoop | None = None
@@ -184,7 +184,7 @@ class Copier:
 
     def _stop_replication(self) -> None:
         if self._replication:
-            self._had_sound = self._replication.held or self._had_sound or self._resumption.name
+            self._had_sound = self._replication.had_sound or self._had_sound or self._resumption.name
             self._replication.stop()
             self._replication = None
         self._tell(checkpoint=None, trouble="", warning="", disk_warning="", before_nan="")

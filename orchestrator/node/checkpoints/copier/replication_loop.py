@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from math import inf
 from typing import Callable, Sequence
 
 from ...protocol import Refusal
@@ -20,6 +21,7 @@ from .replicator import Replicator
 _FASTEST_SCAN = 0.5
 _SCAN_PER_DISK = 0.05
 _SLOWEST_SCAN = 60.0
+_NEW_FOR = 10.0  # seconds after a checkpoint has appeared, in which slow scans earn no longer pause
 _REST_PER_FILE = 0.0005  # about twenty times what it takes to scan one
 _LONGEST_REST = 30.0
 _RETRY_PAUSE = 3.0
@@ -53,6 +55,8 @@ class ReplicationLoop:
         self._unmatched = ""
         self._unmatched_warning = ""
         self._next_search = 0.0
+        self._names = self._names_here()
+        self._names_changed_at = -inf
 
         self._is_over = False
         self._is_ending = False
@@ -64,9 +68,9 @@ class ReplicationLoop:
         self._replicating = in_background(self._keep_replicating)
 
     @property
-    def held(self) -> str:
-        """The name of the last checkpoint that was known to be sound, and was held."""
-        return self._replicator.held
+    def had_sound(self) -> str:
+        """The name of a checkpoint that was known to be sound, so that a rollback must not start from step 0."""
+        return self._replicator.had_sound
 
     def note_loss(self, loss: Loss) -> None:
         self._replicator.loss = loss
@@ -92,20 +96,35 @@ class ReplicationLoop:
     def _keep_recording(self) -> None:
         while not self._is_over and not self._replicator.is_superseded:
             began = time.monotonic()
-            names_before = self._names_here()
+            self._note_names()
             self._record()
             self._may_replicate.set()
-            # A slow scan earns a longer pause, within bounds, so that the job's disks are mostly left alone.
-            took = time.monotonic() - began
-            pause = min(max(self._pause, 5 * took), 2 * self._pause + 2.0)
-            if not self._may_record.wait(pause):
-                self._rest(min(self._replicator.files_at_rest * _REST_PER_FILE, _LONGEST_REST) - pause, names_before)
+            longer_pause = self._longer_pause(took=time.monotonic() - began)
+            is_behind = self._names_here() != self._names  # the job has begun or deleted a save during the scan
+            if not is_behind and not self._may_record.wait(self._pause):
+                self._rest(longer_pause - self._pause)
             self._may_record.clear()
 
-    def _rest(self, seconds: float, names_before: list[str]) -> None:
+    def _note_names(self) -> None:
+        names = self._names_here()
+        if names != self._names:
+            self._names = names
+            self._names_changed_at = time.monotonic()
+
+    def _longer_pause(self, took: float) -> float:
+        """Return for how long to leave the job's disks alone after a scan that was slow, or found many files at rest.
+
+        A busy node makes scans slow too. That must not let a new save come and go between two of them.
+        """
+        at_rest = min(self._replicator.files_at_rest * _REST_PER_FILE, _LONGEST_REST)
+        if time.monotonic() < self._names_changed_at + _NEW_FOR:
+            return at_rest
+        return max(at_rest, min(5 * took, 2 * self._pause + 2.0))
+
+    def _rest(self, seconds: float) -> None:
         """Put off a costly scan for so long, or until this node's job begins a save, or the loss turns NaN."""
         until = time.monotonic() + seconds
-        while time.monotonic() < until and self._names_here() == names_before:
+        while time.monotonic() < until and self._names_here() == self._names:
             loss = self._replicator.loss
             if (loss and loss.nan_at is not None) or self._may_record.wait(self._pause):
                 return

@@ -1,22 +1,25 @@
 """During an attempt: records each save as it completes, and has it copied. Rank 0's copier does this for all.
 
-`record` and `replicate` may run side by side, so that a slow copy keeps no save from being recorded. Neither remembers
-what is safe: that is worked out from what the disks have now.
+`record` and `replicate` may run side by side, so that a slow copy keeps no save from being recorded. A job may delete
+a save as soon as it has written the next, so all that keeps one from that is in `record`: the hard links, and the hold.
+Neither remembers what is safe: that is worked out from what the disks have now.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
-from typing import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Collection, Sequence
 
 from ...protocol.checkpoints import (
     BeginAttempt,
     Claim,
     DiskScan,
+    DropNewLinks,
     Fetch,
     FileToFetch,
     Hold,
+    LinkNewSave,
     MakeRoom,
     Manifest,
     MarkSafe,
@@ -40,6 +43,15 @@ _NEWEST_SCANNED = 4  # of the newest checkpoints
 _FLAWED_BEFORE_WARNING = 3  # saves in a row; the newest two may still be being written
 
 
+@dataclass
+class _Findings:
+    """What one scan has shown of the attempt's saves, the newest first."""
+
+    complete_ids: list[str] = field(default_factory=list)
+    flaws: list[str] = field(default_factory=list)  # of the saves that are newer than any complete one
+    has_recorded: bool = False
+
+
 class Replicator:
     """Records one attempt's saves, and keeps the newest on two disks. `begin` is what rank 0's disk began with."""
 
@@ -52,6 +64,7 @@ class Replicator:
         self.disk_warning = ""  # which disk will fill
         self.loss: Loss | None = None  # the job's, which the caller keeps up to date
         self.held = ""  # the name of the last save that it has had the disks hold
+        self.had_sound = ""  # the name of a sound save that the job has made, even if that is gone
         self.before_nan = ""  # the name of the last sound save, while the loss is NaN
         self.has_seen_save = False
         self.files_at_rest = 0  # how many the last scan has listed, if it found nothing that waits for another
@@ -74,8 +87,12 @@ class Replicator:
         self._last_rotation: Rotate | None = None
         self._marked_safe: tuple[str, int] | None = None
         self._failed_targets: dict[tuple[str, int], set[str]] = {}  # by save and rank: who has failed to take the copy
-        self._to_hold: Manifest | None = None  # the newest save that is known to be sound
-        self._last_held: tuple[str, int] | None = None  # or tried to; a disk may lack hard links, or room
+        self._first_save: Manifest | None = None  # that looked finished, whether or not it could be recorded
+        self._sound: Manifest | None = None  # the newest save that is known to be sound, and can still be had
+        self._last_sound_copied: tuple[str, int] | None = None  # or tried to; a disk may lack room
+        self._copying = ""  # the id of the save that is being copied, or was last
+        self._last_recorded = ""  # a save's id; its links take no room while the job has it
+        self._trimmed_for = ""  # the id of the last save for which older ones have made way
         self._forecast = DiskForecast()
 
     # Recording.
@@ -91,25 +108,14 @@ class Replicator:
         history = self._watch(catalog, now)
         if self._reopen_stores(catalog):
             catalog = self._catalog()
-
-        finder = CandidateFinder(catalog, history)
-        complete_ids: list[str] = []
-        flaws = []  # of the saves that are newer than any complete one
-        has_recorded = False
-        for name in reversed(catalog.names):
-            candidates = [each for each in finder.candidates(name) if self._is_ours(catalog, each.manifest)]
-            if not candidates:
-                continue
-            latest = candidates[0]
-            if self._needs_recording(catalog, latest) and self._store(catalog, latest.manifest):
-                has_recorded = True
-            elif latest.flaw and latest.manifest.parts and not complete_ids:
-                flaws.append(f"{name}: {latest.flaw.reason}")
-            complete_ids += [each.manifest.id for each in candidates if not each.flaw][:1]
-        if has_recorded:
+        findings = self._record_saves(catalog, catalog.names, history)
+        if findings.has_recorded:
             catalog = self._catalog()
+            begun_since = [name for name in catalog.names if name not in history.quiet_times]
+            self._record_saves(catalog, begun_since, history)  # on a busy node, one may be gone by the next scan
 
-        recorded = [catalog.manifests[save_id] for save_id in complete_ids if save_id in catalog.manifests]
+        flaws = findings.flaws
+        recorded = [catalog.manifests[save_id] for save_id in findings.complete_ids if save_id in catalog.manifests]
         self._complete = [manifest for manifest in recorded if not manifest.flaw]
         self.safe = self._newest_safe(catalog)
         if len(flaws) >= _FLAWED_BEFORE_WARNING:
@@ -118,36 +124,74 @@ class Replicator:
             self.warning = ""
         loss = self.loss
         if loss:
-            self._choose_save_to_hold(catalog, loss)
+            self._hold_newest_sound(catalog, loss)
+        self._trim()
         total_steps = loss.total_steps if loss else None
         self.disk_warning = self._forecast.warning(catalog, self._writers, self._complete, total_steps)
         self._rotate()
         if self._is_at_rest(catalog):
             self.files_at_rest = sum(map(_count_files, catalog.scans.values()))
 
+    def _record_saves(self, catalog: Catalog, checkpoints: Sequence[str], history: LiveHistory) -> _Findings:
+        """Judge these checkpoints, and record the saves that are new or have changed."""
+        finder = CandidateFinder(catalog, history)
+        findings = _Findings()
+        for name in reversed(checkpoints):
+            candidates = [each for each in finder.candidates(name) if self._is_ours(catalog, each.manifest)]
+            if not candidates:
+                continue
+            latest = candidates[0]
+            if not self._first_save and (not latest.flaw or latest.flaw.is_unconfirmed):
+                self._first_save = latest.manifest
+            if self._needs_recording(catalog, latest) and self._store(catalog, latest.manifest):
+                if not findings.has_recorded:
+                    self._last_recorded = latest.manifest.id
+                findings.has_recorded = True
+            elif latest.flaw and latest.manifest.parts and not findings.complete_ids:
+                findings.flaws.append(f"{name}: {latest.flaw.reason}")
+            findings.complete_ids += [each.manifest.id for each in candidates if not each.flaw][:1]
+        return findings
+
     def _is_at_rest(self, catalog: Catalog) -> bool:
         """True if the newest checkpoint is complete and copied and, where the job prints a loss, held."""
         if not self._complete or self._complete[0].name != catalog.names[-1] or not self.is_replicated:
             return False
-        return self.loss is None or self._to_hold is self._complete[0]
+        return self.loss is None or self._sound is self._complete[0]
 
-    def _choose_save_to_hold(self, catalog: Catalog, loss: Loss) -> None:
-        """Find the newest save that a finite loss shows to be sound, and that can still be had."""
-        sound = (each for each in self._complete if before_nan.is_sound(catalog, each, loss))
-        self._to_hold = next((each for each in sound if not catalog.missing(each)), None)
-        has_nan = loss.nan_at is not None
-        self.before_nan = self._to_hold.name if has_nan and self._to_hold and not self._is_hold_due else ""
+    def _hold_newest_sound(self, catalog: Catalog, loss: Loss) -> None:
+        """Have the disks hold the newest save that a finite loss shows to be sound, and that the job cannot delete."""
+        sound = [each for each in self._complete if before_nan.is_sound(catalog, each, loss)]
+        self._sound = next((each for each in sound if not catalog.missing(each)), None)
+        if sound:
+            self.had_sound = sound[0].name
+        elif self._first_save and not self.had_sound and before_nan.is_sound(catalog, self._first_save, loss):
+            self.had_sound = self._first_save.name
+
+        to_hold = next((each for each in sound if _is_in_stores(catalog, each)), None)
+        if to_hold:
+            unaware = [node for node, scan in catalog.scans.items() if not _holds_only(scan, to_hold.id)]
+            self._pool.ask(dict.fromkeys(unaware, Hold(self._epoch, to_hold.id)))
+            self.held = to_hold.name
+        self.before_nan = to_hold.name if to_hold and loss.nan_at is not None else ""
+
+    def _trim(self) -> None:
+        """Drop older copies for the links of a new save. That follows the hold, which may want one of them."""
+        if self._trimmed_for != self._last_recorded:
+            self._trimmed_for = self._last_recorded
+            request = MakeRoom(self._epoch, self._last_recorded, 0, is_needed=False, spared=self._copying)
+            self._pool.ask(dict.fromkeys(self._writers, request))
 
     def _catalog(self) -> Catalog:
         """Scan the disks. A spare that is lost goes back to waiting; a member that is lost raises NodeFailed."""
         newest = max(_NEWEST_SCANNED, self._series.keep + 1)
-        catalog = scan_disks(self._pool, self._series, list(self._writers), self._spares, newest, self._known)
+        spares = self._spares  # another may be enlisted during the scan
+        catalog = scan_disks(self._pool, self._series, list(self._writers), spares, newest, self._known)
         self._known = list(catalog.manifests.values())
         for node, scan in catalog.scans.items():
             if scan.tenant.epoch > self._epoch and node in self._writers:
                 self.is_superseded = True
                 raise NodeFailed(node, f"run {scan.tenant.run} has begun to use {self._series.seen_as}")
-        for node in self._spares:
+        for node in spares:
             if node not in catalog.scans or catalog.scans[node].tenant.epoch != self._epoch:
                 self._spares = tuple(each for each in self._spares if each != node)
                 self._waiting_spares.append(node)
@@ -203,25 +247,39 @@ class Replicator:
         return candidate.manifest.revision > stored.revision and not (stored.flaw and candidate.flaw)
 
     def _store(self, catalog: Catalog, manifest: Manifest) -> bool:
-        """Record a save, unless a second look shows that it is still being written."""
-        known = {each.id: each.revision for each in self._known}
-        again = self._pool.ask(
-            dict.fromkeys(self._writers, Scan(_NEWEST_SCANNED, known, writing=manifest.name))
-        ).require()
-        for node, scan in again.items():
-            found = scan.found.get(manifest.name)
-            has_changed = (found.files if found else {}) != catalog.files_at(node, manifest.name)
-            has_failed = scan.outcome != catalog.scans[node].outcome
-            if not manifest.flaw and (has_changed or has_failed or scan.is_writing):
-                self._last_change.pop(manifest.name, None)
-                return False
+        """Record a save, unless a second look shows that it is still being written.
 
+        One that the job has marked as finished is linked even before that look, which is slow on a busy node. Any other
+        must wait, since a link leaves the same trace on a file as the rename that would mark it.
+        """
+        is_new = manifest.id not in catalog.manifests
         wrote = {node: rank for rank, node in manifest.writers.items() if manifest.epoch == self._epoch}
+        links = {node: LinkNewSave(self._epoch, manifest, rank) for node, rank in wrote.items() if is_new}
+        linked = self._pool.ask(links).replies if manifest.markers else {}
+        if not manifest.flaw and self._has_gone_on(catalog, manifest.name, linked):
+            self._last_change.pop(manifest.name, None)
+            self._pool.ask(dict.fromkeys(links, DropNewLinks(self._epoch)))
+            return False
+        if not manifest.markers:
+            self._pool.ask(links)  # where that fails, `Pin` tries harder, and tells why
+
         nodes = [*self._writers, *self._spares]
         answers = self._pool.ask({node: StoreManifest(self._epoch, manifest, rank=wrote.get(node)) for node in nodes})
         if not answers.replies:
             answers.require()
         return True
+
+    def _has_gone_on(self, catalog: Catalog, name: str, linked: Collection[str]) -> bool:
+        """True if a checkpoint has changed since the scan, or is open for writing. The `linked` nodes may lose files."""
+        known = {each.id: each.revision for each in self._known}
+        again = self._pool.ask(dict.fromkeys(self._writers, Scan(_NEWEST_SCANNED, known, writing=name))).require()
+        for node, scan in again.items():
+            before = catalog.files_at(node, name)
+            now = scan.found[name].files if name in scan.found else {}
+            has_changed = not now.items() <= before.items() if node in linked else now != before
+            if has_changed or scan.is_writing or scan.outcome != catalog.scans[node].outcome:
+                return True
+        return False
 
     def _newest_safe(self, catalog: Catalog) -> Checkpoint | None:
         """Return the newest save that is as safe as this cluster's disks allow."""
@@ -266,19 +324,19 @@ class Replicator:
             if first == node and not self._pool.ask({node: begin}).errors:
                 self._spares = (*self._spares, node)
                 self._marked_safe = None
-                self._last_held = None
+                self._last_sound_copied = None
             elif first in (None, node):
                 self._waiting_spares.append(node)
 
     @property
     def is_replicated(self) -> bool:
         """True if `replicate` has nothing to do."""
-        return self._is_newest_safe and not self._is_hold_due
+        return self._is_newest_safe and not self._is_sound_uncopied
 
     @property
-    def _is_hold_due(self) -> bool:
-        manifest = self._to_hold
-        return manifest is not None and self._last_held != (manifest.id, manifest.revision)
+    def _is_sound_uncopied(self) -> bool:
+        manifest = self._sound
+        return manifest is not None and self._last_sound_copied != (manifest.id, manifest.revision)
 
     @property
     def _is_newest_safe(self) -> bool:
@@ -290,37 +348,33 @@ class Replicator:
         return is_safe and self._marked_safe == (newest.id, newest.revision)
 
     def replicate(self) -> None:
-        """Hold the newest sound save, and get the newest of all onto two disks. Raises NodeFailed if that fails."""
+        """Get the newest sound save, and the newest of all, onto two disks. Raises NodeFailed if the latter fails."""
         disks = [*self._writers, *self._spares]
-        if self._to_hold and self._is_hold_due:
-            self._hold(self._to_hold, disks)
+        sound = self._sound
+        if sound and self._is_sound_uncopied:
+            with suppress(NodeFailed):  # one disk is better than none
+                self._pin_and_copy(sound, disks)
+            self._last_sound_copied = sound.id, sound.revision
         if self._is_newest_safe:
             return
         manifest = self._complete[0]
-        self._pin(manifest, disks)
-        if len(disks) > 1:
-            self._copy(manifest, disks)
+        self._pin_and_copy(manifest, disks)
         self._pool.ask(dict.fromkeys(disks, MarkSafe(self._epoch, manifest.id)))
         self._marked_safe = manifest.id, manifest.revision
         self._failed_targets.clear()
 
-    def _pin(self, manifest: Manifest, disks: list[str]) -> None:
-        """Give every disk the manifest, and have each writer link its files into its backup store."""
+    def _pin_and_copy(self, manifest: Manifest, disks: list[str]) -> None:
+        """Give every disk the manifest, have each writer put its files into its backup store, and copy them."""
+        self._copying = manifest.id
         self._pool.ask(dict.fromkeys(disks, StoreManifest(self._epoch, manifest)))
-        pins = {node: rank for node, rank in self._writers.items() if rank in manifest.parts}
-        self._pool.ask({node: Pin(self._epoch, manifest.id, rank, len(disks) > 1) for node, rank in pins.items()})
-
-    def _hold(self, manifest: Manifest, disks: list[str]) -> None:
-        """Have the disks hold a save in place of the last, provided that the job can no longer take a file from it."""
-        self._pin(manifest, disks)
+        pins = {
+            node: Pin(self._epoch, manifest.id, rank, may_copy=len(disks) > 1, spared=self._last_recorded)
+            for node, rank in self._writers.items()
+            if rank in manifest.parts
+        }
+        self._pool.ask(pins)
         if len(disks) > 1:
-            with suppress(NodeFailed):  # one disk is better than none
-                self._copy(manifest, disks)
-        all_sources = self._scan(disks).sources(manifest).values()
-        if all(any(source.is_copy for source in sources) for sources in all_sources):
-            self._pool.ask(dict.fromkeys(disks, Hold(self._epoch, manifest.id)))
-            self.held = manifest.name
-        self._last_held = manifest.id, manifest.revision
+            self._copy(manifest, disks)
 
     def _scan(self, disks: list[str]) -> Catalog:
         return scan_disks(self._pool, self._series, members=[], others=disks, newest=_NEWEST_SCANNED, known=self._known)
@@ -333,8 +387,9 @@ class Replicator:
             fetches.setdefault(target, []).extend(files)
 
         sizes = {node: sum(file.info.size for file in files) for node, files in fetches.items()}
+        spared = self._last_recorded
         answers = self._pool.ask(
-            {node: MakeRoom(self._epoch, manifest.id, sizes[node], is_needed=False) for node in sizes}
+            {node: MakeRoom(self._epoch, manifest.id, sizes[node], is_needed=False, spared=spared) for node in sizes}
         )
         ready = {node: Fetch(self._epoch, manifest.id, manifest.name, fetches[node]) for node in answers.replies}
         answers.errors.update(self._pool.ask(ready).errors)
@@ -364,6 +419,16 @@ class Replicator:
         if failed.issuperset(nodes):
             failed.clear()
         return min(nodes, key=lambda node: (node in failed, node in busy and node in self._spares))
+
+
+def _is_in_stores(catalog: Catalog, manifest: Manifest) -> bool:
+    """True if every file of the save is in some backup store."""
+    return all(any(source.is_copy for source in sources) for sources in catalog.sources(manifest).values())
+
+
+def _holds_only(scan: DiskScan, save_id: str) -> bool:
+    """True if the disk holds no other save, and this one if it knows of it."""
+    return all(note.is_held == (each == save_id) for each, note in scan.notes.items())
 
 
 def _count_files(scan: DiskScan) -> int:

@@ -181,6 +181,12 @@ class BackupStore:
         for rank in self.copied_ranks(save_id):
             shutil.rmtree(self.path(save_id, str(rank)), ignore_errors=True)
 
+    def forget_unrecorded(self) -> None:
+        """Remove the links of any save whose recording broke off."""
+        for name in store.names(self.folder):
+            if name.startswith("save-") and not self.note(name):
+                self.forget(name)
+
     def forget(self, save_id: str) -> None:
         """Remove a save's records and copies."""
         shutil.rmtree(self.path(save_id), ignore_errors=True)

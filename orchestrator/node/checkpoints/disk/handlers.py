@@ -17,12 +17,15 @@ from ...protocol.checkpoints import (
     CheckpointScan,
     Claim,
     DiskScan,
+    DropNewLinks,
     EndAttempt,
     Files,
     FollowUp,
     Hold,
+    LinkNewSave,
     LocalState,
     MakeRoom,
+    Manifest,
     MarkSafe,
     Pin,
     Place,
@@ -99,7 +102,9 @@ def scan_disk(series: Series, request: Scan) -> DiskScan:
         weights=sorted(filter(layouts.WEIGHTS.fullmatch, store.names(series.folder))) if series.layout else [],
         manifests=manifests,
         notes=states,
-        copies={save_id: _copies(series, save_id, states[save_id]) for save_id in with_copies if save_id in states},
+        copies={
+            save_id: _copies(series, save_id, states[save_id].name) for save_id in with_copies if save_id in states
+        },
         tenant=backups.tenant(),
         start=replace(start, leftovers={}) if start else None,
         ended_ns=ended_ns,
@@ -137,10 +142,10 @@ def _examine(
     return found
 
 
-def _copies(series: Series, save_id: str, note: LocalState) -> dict[int, Files]:
+def _copies(series: Series, save_id: str, name: str) -> dict[int, Files]:
     """Return the files of a save that are in the backup store, by rank."""
     ranks = BackupStore(series).copied_ranks(save_id)
-    tops = {rank: os.path.join(series.folder, names.backup_path(save_id, note.name, rank, "")) for rank in ranks}
+    tops = {rank: os.path.join(series.folder, names.backup_path(save_id, name, rank, "")) for rank in ranks}
     return {rank: listing.files_under(series, top) for rank, top in tops.items()}
 
 
@@ -203,29 +208,47 @@ def _pin(series: Series, request: Pin) -> None:
     note = backups.note(request.id)
     if not note or note.rank != request.rank:
         return
-    top = os.path.join(series.folder, manifest.name)
-    listing.reclaim(series, top)
-    space.make_room(series, request.id, 0, is_needed=False)
-    present = listing.files_under(series, top)
-    copies = _copies(series, request.id, note).get(request.rank, {})
-    for path, info in manifest.parts[request.rank].items():
-        if (
-            fileinfo.is_file(info)
-            and fileinfo.same(present.get(path), info)
-            and not fileinfo.same(copies.get(path), info)
-        ):
-            try:
-                placing.link_into_store(series, manifest, request.rank, path, may_copy=False)
-            except OSError:
-                if not request.may_copy:
-                    raise
-                space.make_room(series, request.id, info.size, is_needed=False)
-                placing.link_into_store(series, manifest, request.rank, path, may_copy=True)
+    listing.reclaim(series, os.path.join(series.folder, manifest.name))
+    space.make_room(series, request.id, 0, is_needed=False, spared=request.spared)
+    for path in _not_in_store(series, manifest, request.rank):
+        try:
+            placing.link_into_store(series, manifest, request.rank, path, may_copy=False)
+        except OSError:
+            if not request.may_copy:
+                raise
+            size = manifest.parts[request.rank][path].size
+            space.make_room(series, request.id, size, is_needed=False, spared=request.spared)
+            placing.link_into_store(series, manifest, request.rank, path, may_copy=True)
+
+
+def _link_new_save(series: Series, request: LinkNewSave) -> None:
+    manifest = request.manifest
+    BackupStore(series).forget_unrecorded()
+    listing.reclaim(series, os.path.join(series.folder, manifest.name))
+    for path in _not_in_store(series, manifest, request.rank):
+        placing.link_into_store(series, manifest, request.rank, path, may_copy=False)
+
+
+def _drop_new_links(series: Series, request: DropNewLinks) -> None:
+    BackupStore(series).forget_unrecorded()
+
+
+def _not_in_store(series: Series, manifest: Manifest, rank: int) -> list[str]:
+    """Return the files of a rank's part that the job's folder has, and the backup store lacks."""
+    present = listing.files_under(series, os.path.join(series.folder, manifest.name))
+    copies = _copies(series, manifest.id, manifest.name).get(rank, {})
+    return [
+        path
+        for path, info in manifest.parts.get(rank, {}).items()
+        if fileinfo.is_file(info)
+        and fileinfo.same(present.get(path), info)
+        and not fileinfo.same(copies.get(path), info)
+    ]
 
 
 def _make_room(series: Series, request: MakeRoom) -> None:
     BackupStore(series).manifest(request.id)  # without it, nobody would find the copies or remove them
-    space.make_room(series, request.id, request.nbytes, request.is_needed)
+    space.make_room(series, request.id, request.nbytes, request.is_needed, request.spared)
 
 
 def _mark_safe(series: Series, request: MarkSafe) -> None:
@@ -278,6 +301,7 @@ def _begin(series: Series, request: BeginAttempt) -> None:
     last = backups.start()
     if request.start and _has_begun(backups, request.start):
         return  # a node that shares the disk was quicker
+    backups.forget_unrecorded()
     for save_id, note in backups.notes().items():
         is_rolled_back = catalog.is_rolled_back(series, request.tenant.cuts, note.name, backups.manifest(save_id).epoch)
         if not request.start:
@@ -359,6 +383,7 @@ def _release(series: Series, request: Release) -> None:
     backups = BackupStore(series)
     if backups.tenant().run not in (request.run, ""):
         return  # a later run has taken over the copies that it needs
+    backups.forget_unrecorded()
     present = listing.checkpoint_names(series)
     for save_id, state in backups.notes().items():
         if state.is_held and request.keeps_held:
@@ -373,6 +398,8 @@ _HANDLERS: dict[type, Callable[[Series, Any], Any]] = {
     Claim: _claim,
     StoreManifest: _store,
     Rotate: _rotate,
+    LinkNewSave: _link_new_save,
+    DropNewLinks: _drop_new_links,
     Pin: _pin,
     MakeRoom: _make_room,
     MarkSafe: _mark_safe,

@@ -40,18 +40,21 @@ def _last_to_go(series: Series, backups: BackupStore, saves: list[str]) -> set[s
     return {*by_safety[-1:], *(save_id for save_id, note in notes.items() if note.is_held)}
 
 
-def make_room(series: Series, save_id: str, nbytes: int, is_needed: bool) -> None:
+def make_room(series: Series, save_id: str, nbytes: int, is_needed: bool, spared: str = "") -> None:
     """Drop older copies for those of this save. Raises OSError if a spare copy would leave the job too little."""
     backups = BackupStore(series)
     others = [other for other in with_copies(series, backups) if other != save_id]
-    while len(others) >= MOST_SAVES:
-        backups.drop_copies(others.pop(0))
+    last_to_go = _last_to_go(series, backups, others)
+    for other in [other for other in others if other != spared and other not in last_to_go]:
+        if len(others) >= MOST_SAVES:
+            backups.drop_copies(other)
+            others.remove(other)
     if not nbytes:
         return
     wanted = nbytes if is_needed else nbytes + _reserve(series, backups, saves=1)
-    spared = set() if is_needed else _last_to_go(series, backups, others)  # a backup never displaces those
     for other in others:
-        if other not in spared and free_and_total(series.folder)[0] < wanted:
+        may_go = is_needed or other not in last_to_go  # a backup never displaces those
+        if may_go and free_and_total(series.folder)[0] < wanted:
             backups.drop_copies(other)
     if not is_needed and free_and_total(series.folder)[0] < wanted:
         raise OSError(errno.ENOSPC, "No space left for a copy beside the job's next save")
