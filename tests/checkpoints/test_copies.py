@@ -1,6 +1,9 @@
 """What the watcher records, where the copies go, and how they give way."""
 
+import io
 import os
+import pickle
+import zipfile
 from dataclasses import replace
 from glob import glob
 
@@ -56,6 +59,38 @@ def test_a_spare_is_fed_while_it_stands_by_and_does_not_fetch_that_part_when_it_
     assert cluster.restart() == "step-2"
     assert cluster.contents("s", "step-2") == {"weights": b"of 2", "done": b"", "rng_state_1": b"x"}
     assert os.stat(f"{cluster.folders['s']}/step-2/weights").st_ino == inode
+
+
+def zero_shard(state):
+    """Return a file as `torch.save` writes it."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps(state, protocol=2))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("state", "travels"),
+    [
+        ({"ds_config": {"zero_optimization": {"stage": 2}}}, False),
+        ({"ds_config": {"zero_optimization": {"elastic_checkpoint": False, "overlap_comm": True}}}, False),
+        ({"ds_config": {"zero_optimization": {"elastic_checkpoint": True}}}, True),
+        ({"ds_config": "ds.json", "optimizer_state_dict": {"base_optimizer_state_step": 1}}, True),
+    ],
+)
+def test_a_rank_gets_the_other_optimizer_shards_only_if_it_will_read_them(disks, state, travels):
+    cluster = disks("abs", members="ab")
+    first, second = (f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1))
+    shard = zero_shard(state)
+    cluster.save("step-1", {first: shard, "done": ""}, {second: shard})
+    cluster.replicate()
+    cluster.end()
+    cluster.away = {"b"}
+    cluster.members = ["a", "s"]
+    assert cluster.restart() == "step-1"
+    foreign = shard if travels else b"-> /dev/null"
+    assert cluster.contents("a", "step-1") == {first: shard, second: foreign, "done": b""}
+    assert cluster.contents("s", "step-1") == {first: foreign, second: shard, "done": b""}
 
 
 def test_safe_ends_with_the_spare_and_comes_back_with_another_copy(disks):

@@ -183,7 +183,7 @@ def _unread(plan: Plan, ranks: Mapping[str, int], node: str) -> set[str]:
     has_same_ranks = manifest.nodes == start.nodes and manifest.world_size == start.world_size
     has_disk_for_each_node = len(manifest.parts) == len(ranks) == start.nodes
     is_second_try = plan.catalog.last_start.base == manifest.id  # the job may be one that does read them all
-    if not has_same_ranks or not has_disk_for_each_node or is_second_try:
+    if not has_same_ranks or not has_disk_for_each_node or is_second_try or manifest.is_elastic:
         return set()
     present = plan.catalog.files_at(node, manifest.name)
     return {

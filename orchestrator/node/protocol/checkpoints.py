@@ -79,6 +79,7 @@ class Manifest:
     pointers: Dict[str, Pointer] = field(default_factory=dict)  # by file name
     planned_steps: int = 0
     flaw: str = ""  # why it has turned out not to be complete after all
+    is_elastic: bool = False  # see `CheckpointScan`
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ class CheckpointScan:
     indexed_shards: Tuple[str, ...] = ()  # the shards that its index files name
     planned_steps: int = 0
     was_renamed: bool = False  # it got its name after its last file was written
+    is_elastic: bool = False  # DeepSpeed wrote it with `elastic_checkpoint`, so every rank loads every shard
 
 
 @dataclass(frozen=True)

@@ -250,6 +250,7 @@ class CandidateFinder:
             markers=completeness.count_markers(self._series, save),
             pointers=self._pointer_models(name),
             planned_steps=max((part.planned_steps for part in save.parts.values()), default=0),
+            is_elastic=any(part.is_elastic for part in save.parts.values()),
         )
 
     # Saves with a manifest.

@@ -270,7 +270,7 @@ class Replicator:
         return True
 
     def _has_gone_on(self, catalog: Catalog, name: str, linked: Collection[str]) -> bool:
-        """True if a checkpoint has changed since the scan, or is open for writing. The `linked` nodes may lose files."""
+        """True if a checkpoint has changed since the scan, or is open for writing. `linked` nodes may lose files."""
         known = {each.id: each.revision for each in self._known}
         again = self._pool.ask(dict.fromkeys(self._writers, Scan(_NEWEST_SCANNED, known, writing=name))).require()
         for node, scan in again.items():

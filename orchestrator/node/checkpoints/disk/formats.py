@@ -6,6 +6,8 @@ import json
 import re
 import struct
 import zipfile
+import zlib
+from contextlib import suppress
 from functools import lru_cache
 from typing import BinaryIO
 
@@ -13,6 +15,8 @@ from ...protocol.checkpoints import FileInfo
 
 _LONGEST_HEADER = 100_000_000  # of a safetensors file, by its specification
 _ZIP_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".keras", ".zip")
+# In a pickle: the key of DeepSpeed's setting, its memo and True; or a key that only such a shard has.
+_ELASTIC = re.compile(rb"elastic_checkpoint(q.|r.{4}|\x94)?\x88|base_optimizer_state_step", re.DOTALL)
 
 
 @lru_cache(maxsize=4096)
@@ -62,3 +66,14 @@ def indexed_shards(place: str, info: FileInfo) -> list[str]:
     """Return the files that a `.metadata` of torch.distributed.checkpoint names. The pickle is never loaded."""
     with open(place, "rb") as index:
         return sorted({found.decode() for found in re.findall(rb"__\d+_\d+\.distcp", index.read())})
+
+
+@lru_cache(maxsize=64)
+def is_elastic(place: str, info: FileInfo) -> bool:
+    """True if a shard of DeepSpeed's shows that `elastic_checkpoint` was on. The pickle is never loaded."""
+    with suppress(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError), zipfile.ZipFile(place) as shard:
+        for name in shard.namelist():
+            if name.endswith("/data.pkl"):
+                with shard.open(name) as pickle:
+                    return bool(_ELASTIC.search(pickle.read(_LONGEST_HEADER)))
+    return False

@@ -154,8 +154,18 @@ def _read_formats(series: Series, top: str, marker: str, files: Files) -> tuple[
         intact=tuple(intact),
         indexed_shards=tuple(indexed_shards),
         planned_steps=planned_steps,
+        is_elastic=_is_elastic(top, files, intact),
     )
     return found, has_read_all
+
+
+def _is_elastic(top: str, files: Files, intact: list[str]) -> bool:
+    """True if the first whole shard of DeepSpeed's optimizer says that every rank will load them all."""
+    shard = next(filter(layouts.is_read_by_its_writer_alone, intact), None)
+    try:
+        return shard is not None and formats.is_elastic(names.job_path(top, shard), files[shard])
+    except OSError:  # the job is deleting it
+        return False
 
 
 def was_renamed(top: str, files: Files) -> bool:
