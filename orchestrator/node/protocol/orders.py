@@ -193,9 +193,17 @@ class CompareRuns(Question[Dict[str, bool]]):
 
 
 @dataclass(frozen=True)
-class RemoveRun(Question[List[KeptResults]]):
-    """Deletes a run's files. The reply is what its containers wrote outside their mounts, which stays."""
+class Removal:
+    """What has become of one run's files on a node."""
 
-    op = "supervise.requests.runs.remove"
+    refusal: str = ""  # why they stay
+    kept_results: List[KeptResults] = field(default_factory=list)  # what its containers wrote outside their mounts
+
+
+@dataclass(frozen=True)
+class RemoveRuns(Question[Dict[str, Removal]]):
+    """Deletes the files of runs that have ended."""
+
+    op = "supervise.requests.cleaning.remove"
     node: str
-    run: str
+    runs: List[str]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from itertools import islice
 
 from orchestrator.errors import NodeError, Unreachable
-from orchestrator.node.protocol.orders import RemoveRun
+from orchestrator.node.files.removal import remove_each
+from orchestrator.node.protocol.orders import Removal, RemoveRuns
 from orchestrator.node.protocol.snapshots import CollectCache
-from orchestrator.remote.session import Session
 from orchestrator.run.contact import checkpoints, code, lookup
 from orchestrator.run.contact.visit import Contact
-from orchestrator.run.records.runs import Run
+from orchestrator.run.records.runs import Run, way_to
 from orchestrator.run.records.status import status
+
+_RUNS_AT_ONCE = 200
 
 
 @dataclass(frozen=True)
@@ -50,43 +53,79 @@ def collect_code(removed: list[Run], contact: Contact) -> int:
 
 
 def clean_all(runs: list[Run], contact: Contact, *, dry_run: bool, force: bool) -> list[Cleaning]:
-    """Do `clean` for each of the runs, and show how far that is."""
+    """Remove the runs that have ended. With `force`, also those with nodes that cannot be reached; their files stay."""
+    done: list[Cleaning] = []
     with contact.going_through(runs, "Checking the runs" if dry_run else "Removing the runs") as each_run:
-        return [clean(run, contact, dry_run=dry_run, force=force) for run in each_run]
+        while checked := [_check(run, contact, force=force) for run in islice(each_run, _RUNS_AT_ONCE)]:
+            done += checked if dry_run else _remove(checked, contact, force=force)
+    return done
 
 
-def clean(run: Run, contact: Contact, *, dry_run: bool, force: bool) -> Cleaning:
-    """Remove a run that has ended. With `force`, also one with nodes that cannot be reached; their files stay."""
-    name = run.name
+def _check(run: Run, contact: Contact, *, force: bool) -> Cleaning:
+    """Return what is to become of a run, as far as that is known before its nodes are told to remove it."""
     contact.refresh(run, every_attempt=True)
     if status(run).live or run.controller():
-        return Cleaning(run, name, removed=False, reason="it is live", live=True)
+        return Cleaning(run, run.name, removed=False, reason="it is live", live=True)
     if any(report.processes or report.frozen for attempt in run.attempts() for report in attempt.states().values()):
-        return Cleaning(run, name, removed=False, reason=f"it has processes left; run `orch down {run.id}`")
+        return Cleaning(run, run.name, removed=False, reason=f"it has processes left; run `orch down {run.id}`")
+    errors = list(contact.each(run, _used_nodes(run), lambda session: None).errors.values())  # this only connects
+    return _in_view_of(run, errors, force=force)
 
-    used = list(dict.fromkeys(node for attempt in run.attempts() for node in attempt.names))
-    errors = list(contact.each(run, used, lambda session: None).errors.values())  # this only connects
-    if not dry_run and (force or not errors):
-        errors = _remove_from_nodes(run, used, contact)
-        _remove_from_nodes(run, [spare for spare in run.spares if spare not in used], contact)  # their stop marks
+
+def _in_view_of(run: Run, errors: list[NodeError], *, force: bool) -> Cleaning:
+    """Return what is to become of a run whose nodes have given these errors."""
     for error in errors:
+        reason = f"{error.node}: {error.message}"
         if not isinstance(error, Unreachable):
-            return Cleaning(run, name, removed=False, reason=f"{error.node}: {error.message}")
+            return Cleaning(run, run.name, removed=False, reason=reason)
         if not force:
-            reason = f"{error.node}: {error.message}; --force forgets it all the same"
-            return Cleaning(run, name, removed=False, reason=reason)
+            return Cleaning(run, run.name, removed=False, reason=f"{reason}; --force forgets it all the same")
+    return Cleaning(run, run.name, removed=True)
 
-    if not dry_run:
+
+def _used_nodes(run: Run) -> list[str]:
+    return list(dict.fromkeys(node for attempt in run.attempts() for node in attempt.names))
+
+
+def _remove(checked: list[Cleaning], contact: Contact, *, force: bool) -> list[Cleaning]:
+    """Remove the runs that have passed the check, and return what has become of all."""
+    by_nodes: dict[tuple[object, ...], list[Run]] = {}
+    for each in checked:
+        if each.removed:
+            by_nodes.setdefault(tuple(map(way_to, each.run.cluster.nodes)), []).append(each.run)
+    errors: dict[str, list[NodeError]] = {}
+    for runs in by_nodes.values():
+        errors |= _remove_from_nodes(runs, contact)
+
+    done = [_in_view_of(each.run, errors[each.run.id], force=force) if each.removed else each for each in checked]
+    removed = [each.run for each in done if each.removed]
+    for run in removed:
         checkpoints.release(run, contact)
         if not run.attempts():
             code.withdraw(run, contact)
-        run.remove()
-    return Cleaning(run, name, removed=True)
+    remove_each(Run.remove, removed, for_a_thread=4)
+    return done
 
 
-def _remove_from_nodes(run: Run, names: list[str], contact: Contact) -> list[NodeError]:
-    def remove(session: Session) -> None:
-        for results in session.ask(RemoveRun(session.name, run.id)):
-            contact.reporter.note(f"Run {run.id} leaves results on {session.name}: {results.describe()}")
+def _remove_from_nodes(runs: list[Run], contact: Contact) -> dict[str, list[NodeError]]:
+    """Remove runs that have the same nodes, with one request to each node. Returns each run's errors, by its id."""
+    used = {run.id: _used_nodes(run) for run in runs}
+    ids_by_node: dict[str, list[str]] = {}
+    for run in runs:
+        for name in dict.fromkeys([*used[run.id], *run.spares]):  # a spare has its stop marks
+            ids_by_node.setdefault(name, []).append(run.id)
+    answers = contact.each(runs[0], ids_by_node, lambda each: each.ask(RemoveRuns(each.name, ids_by_node[each.name])))
 
-    return list(contact.each(run, names, remove).errors.values())
+    errors: dict[str, list[NodeError]] = {}
+    for run_id, names in used.items():
+        errors[run_id] = []
+        for name in names:
+            if name in answers.errors:
+                errors[run_id].append(answers.errors[name])
+                continue
+            removal = answers.results[name].get(run_id) or Removal(refusal="its answer is garbled")
+            if removal.refusal:
+                errors[run_id].append(NodeError(name, removal.refusal))
+            for results in removal.kept_results:
+                contact.reporter.note(f"Run {run_id} leaves results on {name}: {results.describe()}")
+    return errors

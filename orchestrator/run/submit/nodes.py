@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.node.lifecycle import marks
-from orchestrator.node.protocol.orders import RemoveRun
+from orchestrator.node.protocol.orders import RemoveRuns
 from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.protocol.runs import RESTART
 from orchestrator.remote.connector import Connector
@@ -94,4 +94,4 @@ def _clear(run: Run, connector: Connector, generation: int, names: list[str]) ->
 
 def forget(run: Run, fleet: Fleet) -> None:
     """Leave no trace on the nodes of a run that never started."""
-    fleet.each(lambda session: session.ask(RemoveRun(session.name, run.id)))
+    fleet.each(lambda session: session.ask(RemoveRuns(session.name, [run.id])))

@@ -1,10 +1,8 @@
-"""Polls, stops, lists and removes the runs on this node, for a controller."""
+"""Polls, stops and lists the runs on this node, for a controller."""
 
 from __future__ import annotations
 
 import json
-import os
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -13,7 +11,6 @@ from dataclasses import replace
 from ...convert import dumps
 from ...lifecycle import marks
 from ...protocol import Refusal
-from ...protocol.commands import KeptResults
 from ...protocol.orders import (
     CompareRuns,
     Holdings,
@@ -22,7 +19,6 @@ from ...protocol.orders import (
     Poll,
     Polled,
     Relay,
-    RemoveRun,
     Standing,
     Stop,
     Sweep,
@@ -186,21 +182,6 @@ def stand_in_line(call: Call, request: StandInLine) -> Occupancy:
     claims.place(request.ticket)
     files = RunFiles(call.state_dir, request.ticket.run, request.node)
     return replace(claims.occupancy(), mark=stop_mark(files))
-
-
-def remove(call: Call, request: RemoveRun) -> list[KeptResults]:
-    """Delete the files of a run that has ended. Returns the results of its containers, which stay."""
-    files = RunFiles(call.state_dir, request.run, request.node)
-    attempts = known(call.state_dir, request.node, request.run)
-    if not all(attempt_client.report(each).over for each in attempts):
-        raise Refusal(f"run {request.run} is still live here", f"Stop it first: `orch down {request.run}`.")
-    orphans = supervisor_client.call_off(files, RESTART)  # it may still be waiting for its peers
-    end_leftovers(files, RESTART, 0, orphans)
-    reports = [each.saved() for each in attempts]
-    shutil.rmtree(files.folder, ignore_errors=True)
-    with suppress(OSError):  # other nodes share this home
-        os.rmdir(os.path.dirname(files.folder))
-    return [report.kept_results for report in reports if report.kept_results]
 
 
 def stop_mark(files: RunFiles) -> int:
