@@ -41,8 +41,11 @@ def looks_private(path: str, content: bytes) -> bool:
     name = path.rpartition("/")[2].lower()
     if f"/{path}".endswith(_PASSWORD_FILES) or keys_in(content):
         return True
-    if _EXAMPLE_WORDS.intersection(_BETWEEN_WORDS.split(name)):
-        return False
+    return _sets_secrets(name, content) and _EXAMPLE_WORDS.isdisjoint(_BETWEEN_WORDS.split(name))
+
+
+def _sets_secrets(name: str, content: bytes) -> bool:
+    """True for an environment file, and for an Ansible inventory with a password."""
     if name == ".env" or name.startswith((".env.", ".env-", ".env_", ".env~")):
         return True
     if name.endswith((".env", ".envrc")):  # `nccl.env` may hold mere settings, which the job needs

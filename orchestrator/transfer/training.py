@@ -37,15 +37,17 @@ def of_job(job: Job, nodes: Sequence[Node], parameters: Training | None) -> Trai
 def of_code(synced: Mapping[str, object], folder: str, series: Series) -> Training:
     """`synced` has each file's content by path. Checkpoints among those, in `folder`, are work and not code."""
     start = posixpath.normpath(folder)
+    prefix = "" if start == "." else f"{start}/"
+    pointer_names = pointers.file_names(series)
     depth = series.pattern.count("/") + 1
 
     def is_work(path: str) -> bool:
-        if _LEFT_BY_TOOLS.fullmatch(posixpath.basename(path)):
+        if _LEFT_BY_TOOLS.fullmatch(path.rpartition("/")[2]):
             return True
-        if start != "." and not path.startswith(f"{start}/"):
+        if not path.startswith(prefix):
             return False
-        parts = posixpath.relpath(path, start).split("/")
-        is_ours = parts[0].startswith((names.BACKUP_STORE, names.ASIDE)) or parts[-1] in pointers.file_names(series)
+        parts = path.removeprefix(prefix).split("/")
+        is_ours = parts[0].startswith((names.BACKUP_STORE, names.ASIDE)) or parts[-1] in pointer_names
         is_output = bool(series.layout) and (start != "." or bool(layouts.WEIGHTS.fullmatch(path)))
         return is_ours or is_output or names.fits(series.pattern, "/".join(parts[:depth]))
 

@@ -14,6 +14,7 @@ from orchestrator.inventory.model import Cluster, Job, Node
 from orchestrator.node.protocol.checkpoints import FollowUp
 from orchestrator.node.protocol.loss import Divergence
 from orchestrator.node.protocol.roles import machine_of
+from orchestrator.node.protocol.snapshots import Item
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
@@ -179,16 +180,20 @@ def _synced(run: Run) -> dict[str, object]:
     if not taken or not found:
         return {}
     settings = {os.path.realpath(path) for path in (run.cluster.source, *taken.settings) if path}
+    names = {os.path.basename(path) for path in settings}
+
+    def is_setting(item: Item) -> bool:
+        path = item.entry.path
+        if path.rpartition("/")[2] not in names and path not in found.origins:  # an origin may be a link to one
+            return False
+        place = taken.place_of(item)
+        return place is not None and os.path.basename(place) in names and os.path.realpath(place) in settings
+
     return {
         item.entry.path: item.digest or item.entry.link
         for item in found.items
-        if (item.digest or item.entry.link) and not _is_among(taken.place_of(item), settings)
+        if (item.digest or item.entry.link) and not is_setting(item)
     }
-
-
-def _is_among(place: str | None, paths: set[str]) -> bool:
-    names = {os.path.basename(path) for path in paths}
-    return place is not None and os.path.basename(place) in names and os.path.realpath(place) in paths
 
 
 def _lineage(run: Run, options: LaunchOptions) -> Lineage | None:
