@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,13 @@ class Damaged(OrchError):
 
 def home() -> Path:
     """Return the folder in which orch keeps its records on this machine."""
-    return Path(os.environ.get("ORCH_HOME") or "~/.local/state/orch").expanduser().absolute()
+    place = os.path.expanduser(os.environ.get("ORCH_HOME") or "~/.local/state/orch")
+    return _as_path(place).absolute()
+
+
+@lru_cache(maxsize=1)  # each of thousands of runs asks for the home
+def _as_path(place: str) -> Path:
+    return Path(place).expanduser()
 
 
 def shipped(folder: str) -> Path:
@@ -81,7 +88,8 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any] | None:
     """Return a record without its format key, or None if there is no such file."""
     try:
-        record = json.loads(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            record = json.loads(file.readall())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, RecursionError):

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+from functools import lru_cache
 
 from orchestrator.text import printable
 
@@ -23,6 +24,7 @@ def is_anonymous() -> bool:
     return me() in _STOCK_LOGINS and not os.environ.get("ORCH_OWNER", "").strip()
 
 
+@lru_cache(maxsize=64)
 def tidied(name: str) -> str:
     """Make an owner's name one short printable line, whether it comes from a variable or from a node."""
     return " ".join(printable(name).split()).encode(errors="replace")[:_MOST_BYTES].decode(errors="ignore").strip()

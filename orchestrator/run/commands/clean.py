@@ -6,12 +6,14 @@ import time
 from dataclasses import dataclass
 from itertools import islice
 
+from orchestrator import files
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.node.files.removal import remove_each
 from orchestrator.node.protocol.orders import Removal, RemoveRuns
 from orchestrator.node.protocol.snapshots import CollectCache
 from orchestrator.run.contact import checkpoints, code, lookup
 from orchestrator.run.contact.visit import Contact
+from orchestrator.run.records import settled
 from orchestrator.run.records.runs import Run, way_to
 from orchestrator.run.records.status import status
 
@@ -32,14 +34,16 @@ class Cleaning:
 def old_runs(runs: list[Run], older_than: float, contact: Contact) -> list[Run]:
     """Return the runs that ended at least `older_than` seconds ago. For a live run, its last attempt's start counts."""
 
-    def is_old(run: Run) -> bool:
-        if time.time() - run.created < older_than:
-            return False
+    def has_ended_long_ago(run: Run) -> bool:
+        if run.id in over:
+            return not older_than or time.time() - over[run.id].ended >= older_than
         contact.refresh(run, every_attempt=True)
         return not older_than or time.time() - (status(run).ended or run.latest.created) >= older_than
 
-    with contact.going_through(runs, "Finding the old runs") as each_run:
-        return lookup.readable(each_run, is_old, contact)
+    begun_long_ago = lookup.readable(runs, lambda run: time.time() - run.created >= older_than, contact)
+    with contact.going_through(begun_long_ago, "Finding the old runs") as each_run:
+        over = settled.among(begun_long_ago)
+        return lookup.readable(each_run, has_ended_long_ago, contact)
 
 
 def collect_code(removed: list[Run], contact: Contact) -> int:
@@ -56,19 +60,26 @@ def clean_all(runs: list[Run], contact: Contact, *, dry_run: bool, force: bool) 
     """Remove the runs that have ended. With `force`, also those with nodes that cannot be reached; their files stay."""
     done: list[Cleaning] = []
     with contact.going_through(runs, "Checking the runs" if dry_run else "Removing the runs") as each_run:
-        while checked := [_check(run, contact, force=force) for run in islice(each_run, _RUNS_AT_ONCE)]:
+        over = settled.among(runs)
+        checks = (_check(run, contact, is_settled=run.id in over, force=force) for run in each_run)
+        while checked := list(islice(checks, _RUNS_AT_ONCE)):
             done += checked if dry_run else _remove(checked, contact, force=force)
     return done
 
 
-def _check(run: Run, contact: Contact, *, force: bool) -> Cleaning:
+def _check(run: Run, contact: Contact, *, is_settled: bool, force: bool) -> Cleaning:
     """Return what is to become of a run, as far as that is known before its nodes are told to remove it."""
-    contact.refresh(run, every_attempt=True)
-    if status(run).live or run.controller():
+    if not is_settled:
+        contact.refresh(run, every_attempt=True)
+    if run.controller() or (not is_settled and status(run).live):
         return Cleaning(run, run.name, removed=False, reason="it is live", live=True)
-    if any(report.processes or report.frozen for attempt in run.attempts() for report in attempt.states().values()):
+    try:
+        reports = [report for attempt in run.attempts() for report in attempt.states().values()]
+        errors = contact.unreachable(run, _used_nodes(run))
+    except files.Damaged as damage:
+        return Cleaning(run, run.name, removed=False, reason=damage.message)
+    if any(report.processes or report.frozen for report in reports):
         return Cleaning(run, run.name, removed=False, reason=f"it has processes left; run `orch down {run.id}`")
-    errors = list(contact.each(run, _used_nodes(run), lambda session: None).errors.values())  # this only connects
     return _in_view_of(run, errors, force=force)
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from orchestrator import owners
 from orchestrator.errors import InputError, NotReady, OrchError
-from orchestrator.inventory import roles, workdir
 from orchestrator.inventory.model import Cluster
 from orchestrator.node.protocol.orders import ListRuns
 from orchestrator.node.protocol.roles import machine_of
@@ -238,19 +236,19 @@ def _ask_nodes(cluster: Cluster, contact: Contact) -> list[Run]:
 
     def record_if_of_cluster(run: Run) -> bool:
         if run.id not in on_nodes:
-            return run.cluster.source == cluster.source or run.id in unchanged
+            return run.id in unchanged or run.source == cluster.source
         if damage := run.overlook_damage():
             contact.reporter.warn(damage[0].message, "What the nodes know is used in its place.")
         adoption.record_answers(run, on_nodes[run.id], cluster)
         return True
 
-    every_run = [Run(run_id) for run_id in sorted({*on_nodes, *recorded})]
+    every_run = [Run(run_id) if run_id in on_nodes else recorded[run_id] for run_id in sorted({*on_nodes, *recorded})]
     with contact.going_through(every_run, "Reading the runs") as each_run:
         runs = readable(each_run, record_if_of_cluster, contact)
     if not runs and not answers.results:
         raise NotReady("no node can be reached, and no run on them is recorded here", problems=answers.errors.values())
     for run in runs:
-        _use_logins_of(cluster, run)
+        run.use_logins_of(cluster)
     readable([run for run in runs if run.id in on_nodes], lambda run: ask_further_roles(run, contact), contact)
     return sorted(runs, key=lambda run: run.created)
 
@@ -259,13 +257,3 @@ def ask_further_roles(run: Run, contact: Contact) -> None:
     """Ask again where a machine has several roles, since it has answered only under its own name."""
     if any(node.name != machine_of(node.name) for node in run.cluster.nodes):
         contact.ask_again(run)
-
-
-def _use_logins_of(inventory: Cluster, run: Run) -> None:
-    """Have this command reach the run's nodes as today's inventory says. Their workdirs stay the run's."""
-    nodes = {node.name: node for node in run.cluster.nodes}
-    today = workdir.filled(roles.assigned(replace(inventory, job=run.cluster.job), partly=True), run.id)
-    for node in today.nodes:
-        nodes[node.name] = replace(node, workdir=nodes.get(node.name, node).workdir)
-    run.cluster = replace(run.cluster, nodes=tuple(nodes.values()))
-    run.roles = roles.rules_of(run.cluster)

@@ -30,6 +30,7 @@ from orchestrator.run.state.attempt_state import RunState
 T = TypeVar("T")
 _CONNECT_SECONDS = 8.0
 _SECONDS_A_NODE = 0.1
+_NOT_LISTED = "it is not in the inventory"
 
 
 class Contact:
@@ -87,6 +88,13 @@ class Contact:
         reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
         return {name: session for name, session in reached.items() if not isinstance(session, NodeError)}
 
+    def unreachable(self, run: Run, names: Iterable[str]) -> list[NodeError]:
+        """Return why some of the run's named nodes cannot be reached."""
+        wanted = list(names)
+        reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
+        ways = [reached.get(name) or Unreachable(name, _NOT_LISTED) for name in wanted]
+        return [way for way in ways if isinstance(way, NodeError)]
+
     def each(self, run: Run, names: Iterable[str], task: Callable[[Session], T]) -> Outcomes[T]:
         """Do a task on the run's named nodes, all at once."""
         wanted = list(names)
@@ -94,7 +102,7 @@ class Contact:
         outcomes = self.ask_all([known[name] for name in wanted if name in known], task)
         for name in wanted:
             if name not in known:
-                outcomes.errors[name] = Unreachable(name, "it is not in the inventory")
+                outcomes.errors[name] = Unreachable(name, _NOT_LISTED)
         return outcomes
 
     def ask_all(self, nodes: Iterable[Node], task: Callable[[Session], T]) -> Outcomes[T]:

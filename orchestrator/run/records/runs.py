@@ -11,7 +11,7 @@ import os
 import shutil
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -128,7 +128,10 @@ class Attempt:
     def __init__(self, run: Run, number: int) -> None:
         self.run = run
         self.number = number
-        self.path = run.path / str(number)
+
+    @cached_property
+    def path(self) -> Path:
+        return self.run.path / str(self.number)
 
     def read(self, name: str, kind: type[T]) -> T | None:
         """Return the attempt's record `<name>.json`, or None if there is none."""
@@ -176,7 +179,7 @@ class Attempt:
         return Where(self.run.id, node, self.number)
 
     def log(self, node: str) -> LogFile:
-        return LogFile(str(self.path / "nodes" / node))
+        return LogFile(f"{self.path}/nodes/{node}")
 
     def unsaved_output(self, node: str) -> deque[Chunk]:
         """Return the last of a node's output that this machine's disk did not take."""
@@ -249,6 +252,7 @@ class Run:
         self.id = id
         self.path = files.home() / f"runs/{id}"
         self.store = store_of(self.path)
+        self._inventory: Cluster | None = None  # whose logins count in place of the recorded ones
 
     def create(self, cluster: Cluster, owner: str, created: float | None = None, from_nodes: bool = False) -> None:
         """Record a new run. `from_nodes` marks one that was started elsewhere, and is known only from its nodes."""
@@ -283,6 +287,11 @@ class Run:
         return self._record.owner
 
     @property
+    def source(self) -> str:
+        """The inventory that the run was started from."""
+        return self._record.source
+
+    @property
     def from_nodes(self) -> bool:
         """True if the run was started on another machine, so that its job is only what the nodes say it is."""
         if self._record.from_nodes is None:  # the first release did not record it
@@ -292,7 +301,14 @@ class Run:
     @cached_property
     def cluster(self) -> Cluster:
         stored = self.store.read(self.path / "cluster.json", ClusterRecord) or ClusterRecord()
-        return Cluster(stored.nodes, stored.job, self._record.source)
+        recorded = Cluster(stored.nodes, stored.job, self.source)
+        return _with_logins_of(self._inventory, recorded, self.id) if self._inventory else recorded
+
+    def use_logins_of(self, inventory: Cluster) -> None:
+        """Have this command reach the run's nodes as today's inventory says. Their workdirs stay the run's."""
+        self._inventory = inventory
+        for cached in ("cluster", "roles"):  # they are worked out again when needed, which for most runs is never
+            vars(self).pop(cached, None)
 
     def save_cluster(self, cluster: Cluster) -> None:
         nodes = tuple(replace(node, vars={}) for node in cluster.nodes)  # a playbook's variables may hold passwords
@@ -390,11 +406,10 @@ class Run:
 
     def attempts(self) -> list[Attempt]:
         """Return the attempts, oldest first. Those that exist only in this process's memory count too."""
-        listed = [self.path / f"{name}/attempt.json" for name in _names_in(self.path) if name.isdecimal()]
-        on_disk = set(filter(os.path.exists, listed)) - self.store.damaged
-        in_memory = {path for path in list(self.store.records) if path.name == "attempt.json"}
-        numbers = sorted(int(path.parent.name) for path in on_disk | in_memory)
-        return [Attempt(self, number) for number in numbers]
+        names = filter(str.isdecimal, _names_in(self.path))
+        on_disk = {int(name) for name in names if os.path.exists(f"{self.path}/{name}/attempt.json")}
+        numbers = (on_disk - _attempts_among(self.store.damaged)) | _attempts_among(self.store.records)
+        return [Attempt(self, number) for number in sorted(numbers)]
 
     @property
     def latest(self) -> Attempt:
@@ -483,6 +498,14 @@ class Run:
         return self.store.read(self.path / "controller.json", ControllerRecord)
 
 
+def _with_logins_of(inventory: Cluster, recorded: Cluster, run_id: str) -> Cluster:
+    nodes = {node.name: node for node in recorded.nodes}
+    today = workdir.filled(roles.assigned(replace(inventory, job=recorded.job), partly=True), run_id)
+    for node in today.nodes:
+        nodes[node.name] = replace(node, workdir=nodes.get(node.name, node).workdir)
+    return replace(recorded, nodes=tuple(nodes.values()))
+
+
 def way_to(node: Node) -> tuple[Any, ...]:
     """Return what tells one connection from another. Two runs may mean different machines by one name."""
     return node.name, node.host, node.user, node.port, node.connection, node.jump, node.state_dir
@@ -507,6 +530,11 @@ def recorded_run(id: str) -> Run | None:
         return None
     run = Run(id)
     return run if os.path.exists(f"{run.path}/run.json") else None
+
+
+def _attempts_among(records: Iterable[Path]) -> set[int]:
+    folders = [path.parent.name for path in list(records) if path.name == "attempt.json"]
+    return {int(name) for name in folders if name.isdecimal()}
 
 
 def _names_in(folder: Path) -> list[str]:

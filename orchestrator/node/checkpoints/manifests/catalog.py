@@ -42,6 +42,7 @@ class Catalog:
         self.scans = scans
         self.members = [node for node in members if node in scans]
         self.manifests = _latest_revisions(scans.values(), known)  # by id
+        self._last_sources: tuple[Manifest, Sources] | None = None  # callers ask several things about one save in a row
 
         rollbacks = {rollback for scan in scans.values() for rollback in scan.tenant.cuts}
         self.cuts = tuple(sorted(rollbacks)[-_MOST_ROLLBACKS:])
@@ -78,6 +79,13 @@ class Catalog:
 
     def sources(self, manifest: Manifest) -> Sources:
         """Return who has each file of the save. Copies come first, since the job cannot delete those."""
+        last = self._last_sources
+        if not last or last[0] is not manifest:
+            last = (manifest, self._find_sources(manifest))
+            self._last_sources = last
+        return last[1]
+
+    def _find_sources(self, manifest: Manifest) -> Sources:
         parts = manifest.parts
         sources: Sources = {}
         for rank, files in parts.items():
@@ -90,14 +98,16 @@ class Catalog:
                 sources[rank, path].append(source)
 
         for node, scan in self.scans.items():
+            in_store = Source(node, is_copy=True)
             for rank, files in scan.copies.get(manifest.id, {}).items():
                 for path, info in files.items():
-                    add_if_same(rank, path, info, Source(node, is_copy=True))
+                    add_if_same(rank, path, info, in_store)
 
         lowest_writers = fileinfo.writers_for(parts, _NO_RANK)
         writer_counts = Counter(path for files in parts.values() for path in files)
         for node in self.scans:
             own_rank = self.rank_at(node, manifest)
+            in_folder = Source(node, is_copy=False)
             for path, info in self.files_at(node, manifest.name).items():
                 if own_rank is None and writer_counts[path] > 1:
                     continue  # two ranks' files of one name may be alike in size and time, so it could be either's
@@ -105,7 +115,7 @@ class Catalog:
                     writer = own_rank
                 else:
                     writer = lowest_writers.get(path, _NO_RANK)
-                add_if_same(writer, path, info, Source(node, is_copy=False))
+                add_if_same(writer, path, info, in_folder)
         return sources
 
     def missing(self, manifest: Manifest) -> str:
