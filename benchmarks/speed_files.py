@@ -14,9 +14,10 @@ from pathlib import Path
 
 from orchestrator.node.checkpoints.manifests.names import BACKUP_STORE
 from orchestrator.node.files.removal import remove_all
-from tests.support import need
+from tests.support import Cluster, need
+from tests.support.sandbox import require_namespaces
 
-from .speed_bench import Figure, Goal, cpu_seconds, measure
+from .speed_bench import MB, Figure, Goal, cpu_seconds, measure
 
 GIB = 1 << 30
 SCP = "scp -q -c aes128-gcm@openssh.com"
@@ -30,6 +31,7 @@ class NodeCpu:
     def __init__(self, host):
         self._sshd = int((host.folder / "sshd.pid").read_text())
         self._by_pid = {}
+        self.megabytes = 0  # the most that one of them has had
         self._is_over = threading.Event()
         self._watcher = threading.Thread(target=self._watch)
 
@@ -53,6 +55,8 @@ class NodeCpu:
         with contextlib.suppress(OSError):  # it has just ended
             for pid in map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()):
                 self._by_pid[pid] = cpu_seconds([pid])
+                if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+                    self.megabytes = max(self.megabytes, int(peak[1]) * 1024 / MB)
                 self._look_below(pid)
 
 
@@ -171,19 +175,27 @@ def fetch(bench):
 def write_project(folder, files, most_lines=130):
     """Write files of text, a hundred to a folder, in lines of 30 bytes. No two are alike, even across projects."""
     chance = random.Random()
+    lines = [f"value_{number % 100} = {chance.random()}\n" for number in range(100_000)]
     for number in range(files):
-        path = folder / f"package{number // 100}" / f"module{number}.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(f"value_{line} = {chance.random()}\n" for line in range(chance.randint(7, most_lines))))
+        package = f"{folder}/package{number // 100}"
+        if number % 100 == 0:
+            os.makedirs(package)
+        first = chance.randrange(len(lines) - most_lines)
+        text = "".join(lines[first : first + chance.randint(7, most_lines)])
+        with open(f"{package}/module{number}.py", "wb", buffering=0) as file:
+            file.write(f"number = {number}\n{text}".encode())
 
 
 def _sync_commands(cluster, project):
     """Return how each tool brings the project to every host, into a folder of its own."""
-    inventory = cluster.inventory(job={"sync": f"{project}/", "workdir": f"~/orch-{project}"})
-    rsync = (
-        f"printf '%s\\n' {' '.join(cluster.names)} | xargs -P 0 -I @ {need('rsync')} -a {project}/ @:rsync-{project}"
-    )
+    inventory = cluster.inventory(job={"sync": f"{project}/", "workdir": f"~/{_copy_of(project, 'orch')}"})
+    to_each = f"{need('rsync')} -a {project}/ @:{_copy_of(project, 'rsync')}"
+    rsync = f"printf '%s\\n' {' '.join(cluster.names)} | xargs -P 0 -I @ {to_each}"
     return {"orch": ["orch", "up", inventory, "--", "true"], "rsync": ["sh", "-c", rsync]}
+
+
+def _copy_of(project, tool):
+    return f"{tool}-{project.replace('/', '-')}"
 
 
 def _modules_in(top):
@@ -195,21 +207,28 @@ def sync(bench):
     cluster = bench.cluster(2, "files")
     files = bench.sizes.small_files
     numbers = itertools.count()
-    for folder in (cluster.cwd, *(host.home for host in cluster)):  # the cluster would delete them one at a time
-        bench.callback(lambda folder: remove_all(_modules_in(folder)), folder)
+    sources = cluster.controller.small_disk(cluster.cwd / "sources", "1g")  # either tool would read them from memory
+    for host in cluster:  # the cluster would delete them one at a time
+        bench.callback(lambda folder: remove_all(_modules_in(folder)), host.home)
 
     def take(tool):
         # Nothing is deleted between rounds: for a while after that, ext4 is slow to make files.
-        project = f"project{next(numbers)}"
-        write_project(cluster.cwd / project, files)
+        round_number = next(numbers) // len(tools)
+        project = f"sources/{round_number}"
+        count = files if round_number else files // 10  # the first round only warms up
+        if not (sources / str(round_number)).exists():
+            write_project(sources / str(round_number), count)
         os.sync()
         command = _sync_commands(cluster, project)[tool]
         new = measure(cluster, command).seconds
         for host in cluster:
-            assert len(_modules_in(host.home / f"{tool}-{project}")) == files, f"{tool} did not reach {host.name}"
-        return new, measure(cluster, command).seconds
+            assert len(_modules_in(host.home / _copy_of(project, tool))) == count, f"{tool} did not reach {host.name}"
+        return new, statistics.median(measure(cluster, command).seconds for _ in range(3))
 
-    taken = bench.rounds(["orch", "rsync"], take, most=2)
+    tools = ["orch", "rsync"]
+    taken = bench.rounds(tools, take, most=2)
+    for project in sources.iterdir():
+        shutil.rmtree(project)
     for index, kind in enumerate(("new", "unchanged")):
         seconds = {tool: [sample[index] for sample in samples] for tool, samples in taken.items()}
         work = f"`orch up` with {files:,} {kind} small files, 2 hosts"
@@ -218,25 +237,37 @@ def sync(bench):
 
 def sync_scale(bench):
     """`orch up` and `orch clean` with nearly ten times the files of `sync`, which is the most that orch takes."""
-    cluster = bench.cluster(1, "many files")
+    require_namespaces("the benchmark")
     few = bench.sizes.small_files
     many = few * 99 // 10
-    taken = {}
-    for files in (few, many):
-        # Both ends are in memory, since a disk can take minutes to delete them afterwards. orch's stores are on disk.
-        project = f"project{files}"
-        write_project(cluster.controller.small_disk(cluster.cwd / project, "2g"), files, most_lines=10)
-        workdir = cluster[0].small_disk(cluster[0].home / f"orch-{project}", "2g")
-        taken[files] = measure(cluster, _sync_commands(cluster, project)["orch"])
-        assert len(_modules_in(workdir)) == files, "orch did not reach the host"
-    cleaning = measure(cluster, ["orch", "clean", "--older-than", "0s"])
-    assert not any((cluster.orch_home / "code/contents").iterdir()), "orch did not clean its store"
+    new = {}
+    with Cluster(1) as cluster:
+        host = cluster[0]
+        for files in (few, many):
+            # Both ends are in memory, since a disk can take minutes to delete them. orch's stores are on disk.
+            project = f"project{files}"
+            source = cluster.controller.small_disk(cluster.cwd / project, "2g")
+            write_project(source, files, most_lines=10)
+            workdir = host.small_disk(host.home / _copy_of(project, "orch"), "2g")
+            command = _sync_commands(cluster, project)["orch"]
+            with NodeCpu(host) as node:
+                new[files] = measure(cluster, command)
+                unchanged = measure(cluster, command)
+                (source / "package0/module0.py").write_text("edited")
+                edited = measure(cluster, command)
+            assert len(_modules_in(workdir)) == files, "orch did not reach the host"
+        cleaning = measure(cluster, ["orch", "clean", "--all"])
+        assert not any((cluster.orch_home / "code/contents").iterdir()), "orch did not clean its store"
 
     peer = f"{few:,} files"
-    each = {name: [taken[files].seconds * 1e6 / files] for name, files in (("orch", many), (peer, few))}
+    each = {name: [new[files].seconds * 1e6 / files] for name, files in (("orch", many), (peer, few))}
     yield Figure(f"`orch up` with {many:,} new files, for each", "µs", each, Goal(1.2, peer), Goal(1, peer))
-    yield Figure(f"Controller memory, {many:,} new files", "MB", {"orch": [taken[many].megabytes]}, Goal(300))
-    yield Figure("`orch clean` of both", "s", {"orch": [cleaning.seconds]})
+    yield Figure(f"`orch up` with {many:,} unchanged files", "s", {"orch": [unchanged.seconds]})
+    yield Figure(f"`orch up` with one of {many:,} files edited", "s", {"orch": [edited.seconds]})
+    most = max(usage.megabytes for usage in (new[many], unchanged, edited))
+    yield Figure(f"Controller memory, {many:,} files", "MB", {"orch": [most]}, Goal(300))
+    yield Figure(f"A node's memory, {many:,} files", "MB", {"orch": [node.megabytes]}, Goal(300))
+    yield Figure("`orch clean` of those runs", "s", {"orch": [cleaning.seconds]})
 
 
 def copy_cost(bench):

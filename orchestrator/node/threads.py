@@ -9,6 +9,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, Callable, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+_MOST_THREADS = 16
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -47,6 +49,24 @@ def _do_jobs(jobs: SimpleQueue[Callable[[], object] | None], outcomes: SimpleQue
             outcomes.put(job())
         except Exception as error:
             outcomes.put(error)
+
+
+def spread(work: Callable[[T], R], items: list[T], for_a_thread: int) -> list[R]:
+    """Call `work` for each item, with a thread for every so many, and return the results in any order.
+
+    It is for deleting: each file can wait a millisecond for NFS, or for a disk that discards the blocks that it frees.
+    """
+
+    def do_some(some: list[T]) -> list[R]:
+        return [work(item) for item in some]
+
+    if len(items) < for_a_thread:
+        return do_some(items)
+    count = min(_MOST_THREADS, 1 + len(items) // for_a_thread)
+    workers = [Worker() for _ in range(count)]
+    for number, worker in enumerate(workers):
+        worker.give(do_some, items[number::count])
+    return [result for worker in workers for result in worker.next_result()]
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:

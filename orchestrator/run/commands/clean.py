@@ -8,9 +8,9 @@ from itertools import islice
 
 from orchestrator import files
 from orchestrator.errors import NodeError, Unreachable
-from orchestrator.node.files.removal import remove_each
 from orchestrator.node.protocol.orders import Removal, RemoveRuns
 from orchestrator.node.protocol.snapshots import CollectCache
+from orchestrator.node.threads import spread
 from orchestrator.run.contact import checkpoints, code, lookup
 from orchestrator.run.contact.visit import Contact
 from orchestrator.run.records import settled
@@ -114,7 +114,7 @@ def _remove(checked: list[Cleaning], contact: Contact, *, force: bool) -> list[C
         checkpoints.release(run, contact)
         if not run.attempts():
             code.withdraw(run, contact)
-    remove_each(Run.remove, removed, for_a_thread=4)
+    spread(Run.remove, removed, for_a_thread=4)
     return done
 
 

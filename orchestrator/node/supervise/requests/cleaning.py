@@ -7,13 +7,12 @@ import shutil
 from contextlib import suppress
 from functools import partial
 
-from ...files.removal import remove_each
 from ...protocol import Refusal
 from ...protocol.orders import Removal, RemoveRuns
 from ...protocol.runs import FINAL, RESTART, Report
 from ...rpc.helper import Call
 from ...runtime import processes
-from ...threads import within
+from ...threads import spread, within
 from .. import store
 from ..store import DISK_PATIENCE, AttemptFiles, RunFiles
 from . import attempt_client, runs, supervisor_client
@@ -35,7 +34,7 @@ def remove(call: Call, request: RemoveRuns) -> dict[str, Removal]:
         else:
             removals[run] = Removal(kept_results=[report.kept_results for report in reports if report.kept_results])
             ended.append(files)
-    remove_each(_delete, ended, for_a_thread=4)
+    spread(_delete, ended, for_a_thread=4)
     return removals
 
 
