@@ -12,7 +12,9 @@ pytestmark = [pytest.mark.stacks, pytest.mark.namespaces, pytest.mark.timeout(18
 WITHOUT_GPU = Path(__file__).with_name("without_gpu")
 EXTRA = (
     "--model_type qwen3 --template chatml --check_model false --ddp_backend gloo "
-    "--dataloader_num_workers 1 --dataset_num_proc 1"
+    "--dataloader_num_workers 1 --dataset_num_proc 1 "
+    # To save a merged model, ms-swift adds the adapters to the weights and subtracts them again, which rounds them.
+    "--merge_lora false"
 )
 
 
@@ -41,5 +43,4 @@ def test_megatron_saves_and_resumes_with_the_losses_of_an_unbroken_run(make_clus
 
     # The later losses match only if the weights, the optimizer, the schedule and the place in the data all came back.
     resumed = cluster.orch("up", "--from", f"{status['run']}:checkpoint-3", timeout=PATIENCE).expect(0)
-    tolerance = {"full": 0, "lora": 0.002}[tuner_type]  # LoRA's differ by up to 0.001, and a step gains 0.05
-    assert losses(resumed.stdout) == pytest.approx({step: unbroken[step] for step in (4, 5, 6)}, abs=tolerance)
+    assert losses(resumed.stdout) == {step: unbroken[step] for step in (4, 5, 6)}
