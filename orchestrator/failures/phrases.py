@@ -36,7 +36,7 @@ SERIOUS = re.compile(
     r"|(?:^|\W)fatal: |[,.;] giving up\W*$|\[ERR\] "
 )
 # A command's own complaint, such as `df: ...`. Whatever ran that command may go on.
-FROM_A_COMMAND = re.compile(r"(?!error|fatal)[a-z/][\w/.+-]*: ")
+FROM_A_COMMAND = re.compile(r"(?!error)[a-z/][\w/.+-]*: |Error: ")
 BEGINS_WORK = re.compile(r"(?:\[[^\]]*\] ?)*(?:Load|Download|Start|Launch|Initiali[sz]|Build|Prepar|Tokeniz)ing\b")
 # These count only as the last words of a log in which no training has begun.
 GIVES_UP = re.compile(
@@ -47,6 +47,7 @@ GIVES_UP = re.compile(
 # The rest of such a line says what the program does about it.
 MAKES_DO = re.compile(
     r"(?i)[,.;:-] +(?:so |will |now )?(?:\w+ing|use|default)\b|\b(?:will|instead|disabled|optional)\b"
+    r"|found: 0\b"
 )
 # The help that a program prints below its error, which is no sign that anything went on.
 ADVICE = re.compile(

@@ -220,6 +220,7 @@ class LogReader:
             line = ParsedLine(line.text.removeprefix("  "), rank=self.launcher.summary_rank)
         self._complete_message(line)
         self._read_below_exception(line)
+        self._read_original_error(line)
         self._read_library_error(line)
 
         goes_on = bool(phrases.GOES_ON.search(line.text))
@@ -279,6 +280,14 @@ class LogReader:
         if clue.kind != "collective-error" and (clue.kind in waiting.KINDS_OF_WAITING or not clue.signature):
             if waiting.raised_in_a_collective(clue.traceback) or clue.signature:
                 clue.signature = waiting.signature_of_wait(clue.message, clue.traceback) or clue.signature
+
+    def _read_original_error(self, line: ParsedLine) -> None:
+        """Replace the message of an ImportError that gives a page of advice first and its reason last, as NumPy's."""
+        reason = line.text.removeprefix("Original error was: ")
+        if reason != line.text and self.clues and self.clues[-1].line.startswith("ImportError"):
+            clue = self.clues[-1]
+            clue.line = f"ImportError: {reason}"
+            clue.signature = signatures.match(clue.line)
 
     def _note_logger(self, line: ParsedLine, raw: str) -> None:
         """Mark a traceback that a logger starts on this line, or has announced on the one before."""

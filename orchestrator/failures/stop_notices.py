@@ -17,7 +17,7 @@ _NOTICES: tuple[tuple[str, str | None, Sender], ...] = (
     (r"\b[Ss]ignal (1|2|15) (?:received|caught)", None, ""),
     (rf"^Terminated$|line \d+: +\d+ Terminated{_PROGRAM}", "SIGTERM", ""),
     (rf"^Hangup$|line \d+: +\d+ Hangup{_PROGRAM}", "SIGHUP", ""),
-    (r"^\^C|Detected KeyboardInterrupt", "SIGINT", ""),
+    (r"^\^C(?! [a-z])|Detected KeyboardInterrupt", "SIGINT", ""),
     (r"^srun: Job step aborted", "SIGTERM", "slurm"),
     (r"Job '\S+' was stopped", "SIGTERM", "ray"),
 )

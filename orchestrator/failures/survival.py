@@ -119,7 +119,8 @@ class Survival:
             same_process = is_known_writer and (line.process, line.rank) == (clue.process, clue.rank)
             if not clue.traceback:
                 caller_went_on = phrases.FROM_A_COMMAND.match(clue.line) and phrases.BEGINS_WORK.match(line.text)
-                if (same_process or caller_went_on) and clue.short_lived and not clue.signature:
+                may_be_mild = clue.short_lived or clue.line.startswith("Error: ")
+                if (same_process or caller_went_on) and may_be_mild and not clue.signature:
                     self._outlive(clue)
             elif clue.traceback.was_caught and clue.role == "cause" and not clue.handled:
                 # Where the line may be another process's, only a logger shows that the exception was expected.

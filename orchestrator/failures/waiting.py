@@ -46,6 +46,7 @@ _FRAME_OF_A_WAIT = re.compile(
 )
 _WAS_WAITING = re.compile(
     r"(?i)\bwait(?:ed|ing)\b|(?:\b|file)lock\b|GetTimeoutError|\bno (?:heartbeat|response|reply) from"
+    r"|\b(?:did ?n.t|never) (?:appear|arrive|respond|answer|report|check|connect|join|receive|become)|\bpeers\b"
 )
 _FOR_ITS_OWN_DATA = re.compile(r"(?i)loader|\bbatch|prefetch")  # then this rank is the one that holds up the others
 _RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after|for) [\d.]+ ?(?:s|sec\w*|min\w*)\b")

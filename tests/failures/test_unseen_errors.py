@@ -407,6 +407,7 @@ def test_a_remote_call_that_timed_out_only_waited(why_of):
     [
         raised("filelock._error.Timeout: The file lock '/data/a.lock' could not be acquired."),
         raised("TimeoutError: no index.json after 60 s", source="ready.wait(60)"),
+        raised("TimeoutError: /data/done did not appear in 900 s"),
         raised("RuntimeError: waited 300 s for /data/done, and timed out"),
         raised("ValueError: this rank has loaded, but there are other ranks that didn't finish"),
     ],
@@ -501,3 +502,12 @@ def test_a_traced_script_that_exits_with_an_error_is_quoted(why_of):
 
 def test_the_source_of_a_traced_script_is_no_error(why_of):
     assert why_of({"a.log": ["+ bash -c '", '  test -f x || echo "ERROR: x not found"', "'"]}) is None
+
+
+def test_an_import_errors_reason_is_found_below_its_advice(why_of):
+    lines = raised("ImportError: \n\nREAD THIS\n\nOriginal error was: libblas.so: failed to map segment")
+    assert "ulimit -v" in why_of({"a.log": lines}).fix
+
+
+def test_a_bare_error_that_work_follows_is_no_failure(why_of):
+    assert why_of({"a.log": ["Error: no display", "Loading the data"]}) is None
