@@ -120,6 +120,17 @@ def nodes(tmp_path, monkeypatch):
         node.listener.close()
 
 
+def test_each_member_reads_the_checkpoint_ahead_of_its_job(nodes, monkeypatch):
+    read = []
+    monkeypatch.setattr(process, "read_ahead", lambda series, name: read.append(f"{series.folder}/{name}"))
+    nodes.start("abc")
+    nodes["a"].save("step-1", weights="w", done="")
+    nodes["a"].until(lambda news: news.checkpoint)
+    nodes.resume("abc")
+    wait_for(lambda: len(read) == 3)
+    assert sorted(read) == [f"{nodes[name].folder}/step-1" for name in "abc"]
+
+
 def test_a_save_is_copied_to_the_spare_which_then_passes_it_down_a_chain(nodes):
     assert "no checkpoint" in nodes.start("abc")[0].notes[0]
     nodes["a"].save("step-1", weights="w" * 600_000, done="")

@@ -22,6 +22,7 @@ from ...threads import in_background
 from .. import restore
 from ..chooser.choice import Criteria
 from ..disk import container_access, handlers
+from ..disk.read_ahead import read_ahead
 from ..manifests import names
 from .network import CopierPool, describe_error, while_working
 from .replication_loop import ReplicationLoop, pause_between_scans
@@ -135,6 +136,10 @@ class Copier:
                 notes=own.notes,
                 refusal=refusal,
             )
+            start = own.begin.start if own.begin else None
+            has_own_disk = start is not None and len(start.disks) == start.nodes  # or all would crowd one server
+            if own.name and self._series.folder and has_own_disk:
+                read_ahead(self._series, own.name)
 
     def _plan(self, attempt: int) -> dict[str, Resumption]:
         """Bring the checkpoint to all members. It is done once, so that every node gets the same."""

@@ -2,4 +2,5 @@
 
 Read `handlers.py` first: it answers every request. `listing.py` reads the job's folder, and only `placing.py` changes
 it. `backup_store.py` keeps the manifests and copies, and `space.py` keeps the copies from filling the disk.
+`read_ahead.py` warms the kernel's cache for a restart.
 """
