@@ -152,12 +152,14 @@ class Digests:
                 files.write_record(self._path, {key: row for key, row in self._known.items() if os.path.lexists(key)})
 
 
-def version_of(status: os.stat_result) -> str:
-    """Return a text that changes whenever the file does. Call it before the file is read.
+def has_just_changed(ctime_ns: int) -> bool:
+    """True for a file that was written so lately that another write might leave no trace in its times."""
+    tick = _FINE_TICK if ctime_ns % 10**9 else _COARSE_TICK
+    return time.time() - ctime_ns / 1e9 <= tick
 
-    It is empty for a file that was written just now: another write within the same tick would leave no trace.
-    """
-    tick = _FINE_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
-    if time.time() - status.st_ctime <= tick:
+
+def version_of(status: os.stat_result | trees.Status) -> str:
+    """Return a text that changes whenever the file does, or nothing if it just has. Call it before the file is read."""
+    if has_just_changed(status.st_ctime_ns):
         return ""
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -69,7 +69,8 @@ def survey(walked: Walk, nodes: Sequence[Node], reporter: Reporter = QUIET, scre
 
 
 def _admit_batch(tree: Tree, batch: Batch, screened: Screened | None) -> None:
-    for name, status in batch.statuses.items():
+    for name, fields in batch.statuses.items():
+        status = trees.Status(*fields)
         place = batch.place_start + name
         try:
             entry = trees.entry_of(status, place, batch.path_start + name)

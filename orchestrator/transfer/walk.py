@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _IGNORED = "git ignores it"
 _OURS = "orch itself wrote it here"
-_version = attrgetter("st_mode", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+_fields_of = attrgetter(*trees.Status._fields)
 
 
 class Origin(NamedTuple):
@@ -41,7 +41,8 @@ class Batch(NamedTuple):
     origin: int
     place_start: str  # this and a name make a place
     path_start: str  # this and a name make a path
-    statuses: dict[str, os.stat_result]  # by name
+    statuses: dict[str, tuple[int, ...]]  # by name, the fields of a `trees.Status`: a plain tuple is quicker to make
+    digest: str  # changes with anything in the batch; empty if that was written just now
 
 
 @dataclass
@@ -105,7 +106,7 @@ def _walk_origin(found: Walk, number: int, as_written: str, reporter: Reporter) 
     if not stat.S_ISREG(top.st_mode) and not stat.S_ISDIR(top.st_mode):
         raise InputError(f"job.sync: {place} is neither a file nor a folder")
     if name:
-        found.batches.append(Batch(number, place, name, {"": top}))
+        found.batches.append(_batch(number, place, name, {"": top}))
     if not stat.S_ISDIR(top.st_mode):
         return
 
@@ -130,46 +131,48 @@ def _batches_below(found: Walk, number: int) -> Iterator[Batch]:
     folders = [(origin.place, origin.name)]
     while folders:
         place, path = folders.pop()
-        batch = Batch(number, os.path.join(place, ""), os.path.join(path, ""), trees.look_in(place))
-        unwanted = dict.fromkeys(_ignored_in(place, batch, ignored), _IGNORED)
-        for name, status in batch.statuses.items():
+        place_start = os.path.join(place, "")
+        path_start = os.path.join(path, "")
+        statuses = trees.look_in(place)
+        unwanted = dict.fromkeys(_ignored_in(place, statuses, ignored), _IGNORED)
+        for name, status in statuses.items():
             if stat.S_ISDIR(status.st_mode) and name not in unwanted:
-                inner = batch.place_start + name
-                if inner == records or trees.is_written_by_orch(inner):
+                if place_start + name == records or trees.is_written_by_orch(place_start + name):
                     unwanted[name] = _OURS
                 else:
-                    folders.append((inner, batch.path_start + name))
+                    folders.append((place_start + name, path_start + name))
         for name, why in unwanted.items():
-            del batch.statuses[name]
-            found.left_out[batch.path_start + name] = why
-        yield batch
+            del statuses[name]
+            found.left_out[path_start + name] = why
+        yield _batch(number, place_start, path_start, statuses)
 
 
-def _ignored_in(folder: str, batch: Batch, ignored: "Ignored") -> list[str]:
-    if ".git" not in batch.statuses and not ignored.may_ignore_in(folder):
+def _ignored_in(folder: str, statuses: dict[str, os.stat_result], ignored: "Ignored") -> list[str]:
+    if ".git" not in statuses and not ignored.may_ignore_in(folder):
         return []
-    return [
-        name
-        for name, status in batch.statuses.items()
-        if ignored(batch.place_start + name, stat.S_ISDIR(status.st_mode))
-    ]
+    start = os.path.join(folder, "")
+    return [name for name, status in statuses.items() if ignored(start + name, stat.S_ISDIR(status.st_mode))]
+
+
+def _batch(origin: int, place_start: str, path_start: str, statuses: dict[str, os.stat_result]) -> Batch:
+    fields = dict(zip(statuses, map(_fields_of, statuses.values()), strict=True))
+    facts: dict[str, object] = dict(fields)
+    newest_ns = 0
+    for name, status in statuses.items():
+        if stat.S_ISLNK(status.st_mode):
+            facts[name] = _target(place_start + name)
+        elif not stat.S_ISREG(status.st_mode):
+            facts[name] = status.st_mode  # a folder's times change with what git ignores in it
+        elif status.st_ctime_ns > newest_ns:
+            newest_ns = status.st_ctime_ns
+    digest = sha256(marshal.dumps((origin, path_start, facts), trees.PLAIN_MARSHAL)).hexdigest()
+    return Batch(origin, place_start, path_start, fields, "" if contents.has_just_changed(newest_ns) else digest)
 
 
 def fingerprint(found: Walk) -> str:
     """Return a digest that changes with any file that was found. It is empty if one was written just now."""
-    total = sha256(ascii(found.origins).encode())
-    for batch in found.batches:
-        regular = [status for status in batch.statuses.values() if stat.S_ISREG(status.st_mode)]
-        if regular and not contents.version_of(max(regular, key=attrgetter("st_ctime_ns"))):
-            return ""
-        others = [
-            (name, status.st_mode, _target(batch.place_start + name) if stat.S_ISLNK(status.st_mode) else None)
-            for name, status in batch.statuses.items()
-            if not stat.S_ISREG(status.st_mode)
-        ]
-        facts = (batch.origin, batch.path_start, list(batch.statuses), list(map(_version, regular)), others)
-        total.update(marshal.dumps(facts, trees.PLAIN_MARSHAL))
-    return total.hexdigest()
+    digests = [batch.digest for batch in found.batches]
+    return sha256(ascii((found.origins, digests)).encode()).hexdigest() if all(digests) else ""
 
 
 def _target(link: str) -> tuple[str, str, bool] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Dict, Iterator, NamedTuple
@@ -37,9 +38,14 @@ class _Line:
 
 def read(path: str) -> dict[str, Put]:
     """Return the files of the ledger at `path`. One that is missing or damaged has none."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        return {put.entry.path: put for line in _lines(path) for put in line.files.values()}
-    return {}
+    files = {}
+    try:
+        for line in _lines(path):
+            for entry, digest, origin, project in line.files.values():
+                files[entry.path] = Put(entry, digest, sys.intern(origin), sys.intern(project))  # the same few for all
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return files
 
 
 def workdir_of(path: str) -> str | None:

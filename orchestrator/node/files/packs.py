@@ -7,7 +7,7 @@ its few bytes do. `transfer/storing.py` makes them.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Container, NamedTuple
 
 from ..protocol.snapshots import Snapshot
 
@@ -30,13 +30,14 @@ def _whole(place: str) -> bytes:
         return file.read()
 
 
-def locate(snapshot: Snapshot) -> dict[str, InPack]:
-    """Return where each of the snapshot's packed contents lies, by its digest."""
+def locate(snapshot: Snapshot, only: Container[str] | None = None) -> dict[str, InPack]:
+    """Return where each of the snapshot's packed contents lies, by its digest; with `only`, just for those digests."""
     located = {}
     for pack in snapshot.packs:
         offset = 0
         for item in snapshot.items[pack.start : pack.stop]:
-            located[item.digest] = InPack(pack.digest, offset, item.entry.size)
+            if only is None or item.digest in only:
+                located[item.digest] = InPack(pack.digest, offset, item.entry.size)
             offset += item.entry.size
     return located
 

@@ -10,8 +10,9 @@ import marshal
 import os
 import stat
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
-from typing import Iterable, List, Mapping
+from typing import Iterator, List, Mapping
 
 from ..protocol.files import Entry
 from ..protocol.runs import Code
@@ -20,6 +21,7 @@ from . import packs, trees
 from .ledger import Put
 from .trees import FILE
 
+_VERSIONS_AT_ONCE = 2000
 _version = attrgetter("st_mode", "st_size", "st_mtime_ns")
 
 
@@ -61,8 +63,11 @@ def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put]) -> Summary | N
     )
 
 
-def _digest(versions: Iterable[tuple[int, int, int]]) -> str:
-    return hashlib.sha256(marshal.dumps(list(versions), trees.PLAIN_MARSHAL)).hexdigest()
+def _digest(versions: Iterator[tuple[int, int, int]]) -> str:
+    total = hashlib.sha256()
+    while some := list(islice(versions, _VERSIONS_AT_ONCE)):
+        total.update(marshal.dumps(some, trees.PLAIN_MARSHAL))
+    return total.hexdigest()
 
 
 def _is_put(item: Item, put: Put | None) -> bool:

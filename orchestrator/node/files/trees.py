@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from typing import Callable, Iterator
+from typing import Callable, Iterator, NamedTuple
 
 from ..protocol import Refusal
 from ..protocol.files import Entry, EntryKind
@@ -19,6 +19,16 @@ BOOKS = ".orch-workdir"  # in a folder that orch writes: its marks, and what it 
 NOT_CODE = f"{BOOKS}/not-code"  # an empty folder, which makes `sync` leave out the folder that has it
 PLAIN_MARSHAL = 2  # the last version of `marshal` that gives equal bytes for equal values, to be hashed
 _LEADING_ELSEWHERE = {"", ".", ".."}
+
+
+class Status(NamedTuple):
+    """What orch needs of an `os.stat_result`, which takes three times the memory."""
+
+    st_mode: int
+    st_ino: int
+    st_size: int
+    st_mtime_ns: int
+    st_ctime_ns: int
 
 
 def absolute(*parts: str | None) -> str:
@@ -37,7 +47,7 @@ def describe(source: str, path: str, follow: bool = False) -> Entry | None:
     return entry_of(os.stat(source, follow_symlinks=follow), source, path)
 
 
-def entry_of(status: os.stat_result, source: str, path: str) -> Entry | None:
+def entry_of(status: os.stat_result | Status, source: str, path: str) -> Entry | None:
     """Do what `describe` does, for a caller that has the status already."""
     if stat.S_ISREG(status.st_mode):
         return Entry(path, FILE, status.st_mode & 0o777, status.st_size, status.st_mtime_ns)

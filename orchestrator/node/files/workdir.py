@@ -159,6 +159,7 @@ def _compare_all(call: Call, sync: _Sync, request: SurveyWorkdir) -> None:
     found = _Findings(request, snapshot, sync.cache.ledger(sync.root))
     sync.found = found
     destination.reclaim(sync.root, itertools.chain(found.ledger, (item.entry.path for item in snapshot.items)))
+    dropped = set() if request.untouched else _dropped(sync, snapshot)
     items = {
         index: item
         for index, item in enumerate(snapshot.items)
@@ -168,8 +169,8 @@ def _compare_all(call: Call, sync: _Sync, request: SurveyWorkdir) -> None:
         found.hard_linked = _hard_linked(sync, items.values())
     if request.attempt > 1 and _was_synced(sync, items.values()):
         items = _missing_data(sync, items)
-    elif not request.untouched:
-        found.dropped = _dropped(sync, snapshot)
+    else:
+        found.dropped = dropped
     for index, item in items.items():
         if call.cancelled.is_set():
             break
@@ -341,7 +342,7 @@ def arrange(call: Call, request: ArrangeWorkdir) -> Arranged:
     """Move aside what is dropped or edited, and write every file whose content the node has."""
     sync = _current
     found = sync.found
-    packed = packs.locate(found.snapshot) if found.write else {}
+    packed = packs.locate(found.snapshot, only={item.digest for item in found.write})
     needed = {packed[item.digest].pack if item.digest in packed else item.digest for item in found.write if item.stored}
     lacking = [digest for digest in needed if not _is_cached(sync.cache, digest)]  # checks all, to remove the damaged
     if lacking:
@@ -439,20 +440,16 @@ def settle(call: Call, request: SettleWorkdir) -> None:
     found = sync.found
     sync.settled = True
     origins = found.snapshot.origins
-    files = {path: put for path, put in found.ledger.items() if path not in found.dropped}
+    news = {}
     for item in found.items:
         if there := sync.describe(item.entry.path):
             if found.asked.own and there.kind == FILE and not item.stored:
                 with suppress(OSError):
                     sync.cache.note_large(item.digest, sync.at(there.path))
             if there.kind == item.entry.kind:
-                files[there.path] = Put(there, item.digest, origins[item.origin], sync.code.project)
+                news[there.path] = Put(there, item.digest, origins[item.origin], sync.code.project)
     with suppress(OSError):
-        if files != found.ledger:
-            sync.cache.save_ledger(sync.root, files)
-        was_all_compared = not found.needs.login_files and not found.asked.untouched
-        if was_all_compared and (short := summary.of(found.snapshot, sync.code, files)):
-            sync.cache.save_summary(sync.root, short)
+        _save_books(sync, news)
     aside.hide_from_git(sync.root)
     if found.asked.attempt:
         history.add(sync.root, sync.run)
@@ -461,6 +458,22 @@ def settle(call: Call, request: SettleWorkdir) -> None:
     with suppress(OSError):
         if found.asked.own:  # it may lie inside the project
             os.makedirs(sync.at(trees.NOT_CODE))
+
+
+def _save_books(sync: _Sync, news: dict[str, Put]) -> None:
+    """Bring the ledger and its summary up to date. The findings lose their long lists, which frees much memory."""
+    found = sync.found
+    if found.dropped or not news.items() <= found.ledger.items():
+        for path in found.dropped:
+            found.ledger.pop(path, None)
+        found.ledger.update(news)
+        sync.cache.save_ledger(sync.root, found.ledger)
+    was_all_compared = not found.needs.login_files and not found.asked.untouched
+    short = summary.of(found.snapshot, sync.code, found.ledger) if was_all_compared else None
+    for long_list in (found.ledger, found.snapshot.items, found.items, found.write):
+        long_list.clear()
+    if short:
+        sync.cache.save_summary(sync.root, short)
 
 
 def leave(call: Call, request: LeaveWorkdir) -> None:
