@@ -12,8 +12,9 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Iterable
 
-from ..protocol.snapshots import CollectCache, Snapshot
+from ..protocol.snapshots import CollectCache, Item, Snapshot
 from ..rpc.helper import Call
 from ..supervise import store
 from . import drafts, ledger
@@ -49,8 +50,8 @@ class Cache:
         self.summaries = os.path.join(top, "summaries")
         self.outlines = Outlines(os.path.join(top, "outlines"))
 
-    def ledger(self, workdir: str) -> dict[str, Put]:
-        return ledger.read(os.path.join(self.ledgers, _name_of(workdir)))
+    def ledger(self, workdir: str, items: Iterable[Item] = ()) -> dict[str, Put]:
+        return ledger.read(os.path.join(self.ledgers, _name_of(workdir)), items)
 
     def save_ledger(self, workdir: str, files: dict[str, Put]) -> None:
         self.save_summary(workdir, None)

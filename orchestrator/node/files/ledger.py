@@ -8,10 +8,11 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Dict, Iterator, NamedTuple
+from typing import Dict, Iterable, Iterator, NamedTuple
 
 from ..convert import dumps, from_json
 from ..protocol.files import Entry
+from ..protocol.snapshots import Item
 
 _FILES_ON_A_LINE = 5000  # all at once, as JSON, would take several times the memory of the ledger itself
 
@@ -36,13 +37,22 @@ class _Line:
     format: int = 1
 
 
-def read(path: str) -> dict[str, Put]:
-    """Return the files of the ledger at `path`. One that is missing or damaged has none."""
+def read(path: str, items: Iterable[Item] = ()) -> dict[str, Put]:
+    """Return the files of the ledger at `path`. One that is missing or damaged has none.
+
+    What it has in common with a snapshot's `items`, which is nearly all, takes no memory a second time.
+    """
+    items_by_path = {item.entry.path: item for item in items}
     files = {}
     try:
         for line in _lines(path):
             for entry, digest, origin, project in line.files.values():
-                files[entry.path] = Put(entry, digest, sys.intern(origin), sys.intern(project))  # the same few for all
+                item = items_by_path.get(entry.path)
+                if item and item.entry == entry:
+                    entry = item.entry
+                if item and item.digest == digest:
+                    digest = item.digest
+                files[entry.path] = Put(entry, digest, sys.intern(origin), sys.intern(project))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return files

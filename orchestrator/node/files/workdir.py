@@ -156,10 +156,9 @@ def _compare_all(call: Call, sync: _Sync, request: SurveyWorkdir) -> None:
     """Compare each item of the snapshot with the workdir and the ledger, and keep the findings."""
     snapshot = long_json.read_snapshot(sync.cache.place(sync.code.listing))
     drafts.remove_abandoned(sync.root, (item.entry for item in snapshot.items))
-    found = _Findings(request, snapshot, sync.cache.ledger(sync.root))
+    found = _Findings(request, snapshot, sync.cache.ledger(sync.root, snapshot.items))
     sync.found = found
     destination.reclaim(sync.root, itertools.chain(found.ledger, (item.entry.path for item in snapshot.items)))
-    dropped = set() if request.untouched else _dropped(sync, snapshot)
     items = {
         index: item
         for index, item in enumerate(snapshot.items)
@@ -169,8 +168,8 @@ def _compare_all(call: Call, sync: _Sync, request: SurveyWorkdir) -> None:
         found.hard_linked = _hard_linked(sync, items.values())
     if request.attempt > 1 and _was_synced(sync, items.values()):
         items = _missing_data(sync, items)
-    else:
-        found.dropped = dropped
+    elif not request.untouched:
+        found.dropped = _dropped(sync, snapshot)
     for index, item in items.items():
         if call.cancelled.is_set():
             break
