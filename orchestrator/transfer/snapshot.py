@@ -32,6 +32,7 @@ LARGE = 16 << 20  # a file above this is data
 MOST_STORED = 256 << 20  # and so are the largest of the others, where together they pass this
 _MOST_LEFT_OUT = 2000
 _MOST_PULLED = 2 * MOST_STORED
+_MOST_AT_HAND = 100_000  # items; more would hold on to too much memory for the rest of the run
 # The last snapshot, by its digest and listing. To read and check the listing again takes as long as to take it.
 _at_hand: dict[tuple[str, str], Snapshot] = {}
 
@@ -109,7 +110,8 @@ def _put_listing(snapshot: Snapshot) -> str:
 
 def _keep_at_hand(code: Code, snapshot: Snapshot) -> None:
     _at_hand.clear()
-    _at_hand[code.digest, code.listing] = snapshot
+    if len(snapshot.items) <= _MOST_AT_HAND:
+        _at_hand[code.digest, code.listing] = snapshot
 
 
 def screened(snapshot: Snapshot, nodes: Sequence[Node]) -> tuple[Snapshot, dict[str, str]]:

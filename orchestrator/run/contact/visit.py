@@ -165,7 +165,9 @@ class Contact:
         wanted = None if only is None else set(only)
         for attempt in run.attempts():
             names = [name for name in attempt.unsettled(logs=True) if wanted is None or name in wanted]
-            errors.update(self._update(attempt, names, _pull)[1])
+            if names:
+                with self.reporter.phase("Fetching the logs"):
+                    errors.update(self._update(attempt, names, _pull)[1])
         return list(errors.values())
 
     def _update(
