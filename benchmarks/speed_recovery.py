@@ -131,6 +131,7 @@ def _save(launcher, cluster, notes):
     (done,) = wait_for(lambda: set(output.glob("step-*/done")) - earlier, PATIENCE, "the save")
 
     def is_safe():
+        time.sleep(1)  # or else the asking takes one of the cores from the copy
         checkpoint = cluster.orch("status", "--json").expect().json()["checkpoint"]
         return checkpoint and checkpoint["path"].endswith(done.parent.name)
 
