@@ -64,6 +64,11 @@ def keys_in(content: bytes) -> set[bytes]:
     return {b"".join(key.split()) for key in _KEY.findall(text)}
 
 
+def if_small(content: bytes) -> bytes:
+    """Returns what `read_if_small` would for a file with this content."""
+    return content if len(content) <= _LONGEST else b""
+
+
 def read_if_small(place: str) -> bytes:
     """Returns a file's content, or nothing where the file is large or cannot be read."""
     with suppress(OSError):

@@ -88,15 +88,18 @@ def _store_unless_unchanged(walked: Walk, job: Job, nodes: Sequence[Node], proje
         return stored
 
     known = Screened(project, job.sync)
-    tree = sync.survey(walked, nodes, reporter, known)
+    tree = sync.survey(walked, nodes, known)
     large = _large([found for found in tree.found.values() if found.entry.kind == trees.FILE])
-    items, stored_packs = Storing(project, known, reporter).store(list(tree.found.values()), large)
-    if tree.looks_outside or len(items) < len(tree.found):
+    items, stored_packs = Storing(project, tree, known, reporter).store(large)
+    private_files = list(tree.private_files.values())
+    held = [file for file in private_files if file.why and file.path in tree.found]
+    has_lost_files = len(items) + len(held) < len(tree.found)
+    if tree.looks_outside or has_lost_files:
         fingerprint = ""
     tree.found.clear()  # this frees much memory
 
     snapshot = Snapshot(items, [origin.name for origin in tree.origins], is_screened=True, packs=stored_packs)
-    stored = Stored(fingerprint, digest_of(snapshot), _put_listing(snapshot), tree.private_files)
+    stored = Stored(fingerprint, digest_of(snapshot), _put_listing(snapshot), private_files)
     _keep_at_hand(Code(stored.digest, stored.listing), snapshot)
     last.remember(stored)
     return stored

@@ -19,7 +19,7 @@ from orchestrator.node.protocol.snapshots import Item, Pack
 from orchestrator.text import size
 from orchestrator.transfer import contents
 from orchestrator.transfer.screened import Screened
-from orchestrator.transfer.sync import Found
+from orchestrator.transfer.sync import Found, Tree
 
 _SMALL = 64 << 10  # a file up to this may go into a pack
 _WORTH_PACKING = 1000  # small files
@@ -28,9 +28,13 @@ _BYTES_IN_A_PACK = 2 << 20  # no file is added beyond this
 
 
 class Storing:
-    """Stores one project's files. It reads only those that have changed since its last snapshot."""
+    """Stores one project's files. It reads only those that have changed since its last snapshot.
 
-    def __init__(self, project: str, screened: Screened, reporter: Reporter) -> None:
+    A file that turns out to be private is left out, unless the tree says that it may go.
+    """
+
+    def __init__(self, project: str, tree: Tree, screened: Screened, reporter: Reporter) -> None:
+        self._tree = tree
         self._screened = screened
         self._project = project
         self._reporter = reporter
@@ -40,8 +44,9 @@ class Storing:
         with suppress(OrchError, OSError):
             self._earlier_packs = files.read_record(self._packs_record) or {}
 
-    def store(self, all_found: list[Found], large: set[str]) -> tuple[list[Item], list[Pack]]:
+    def store(self, large: set[str]) -> tuple[list[Item], list[Pack]]:
         """Store the files, but only hash those at the paths in `large`. Returns the snapshot's items and packs."""
+        all_found = list(self._tree.found.values())
         to_pack = []
         others = []
         for found in all_found:
@@ -73,14 +78,16 @@ class Storing:
                     items.append(Item(found.entry, found.origin))
                 elif found.entry.path in large:
                     self._reporter.progress(f"{found.entry.path} ({size(found.entry.size)})")
-                    items.append(Item(found.entry, found.origin, data_digests.of(found.place)))
+                    if found.digest or self._may_go(found, private.read_if_small(found.place)):
+                        items.append(Item(found.entry, found.origin, data_digests.of(found.place)))
                 elif found.digest in self._in_store:
                     items.append(Item(found.entry, found.origin, found.digest, stored=True))
                 else:
                     self._reporter.progress(found.entry.path)
                     item, data = self._read(found)
-                    contents.put(data)
-                    items.append(item)
+                    if item:
+                        contents.put(data)
+                        items.append(item)
         data_digests.save()
         return items
 
@@ -95,20 +102,26 @@ class Storing:
         for found in group:
             with suppress(FileNotFoundError):
                 item, data = self._read(found)
-                items.append(item)
-                parts.append(data)
+                if item:
+                    items.append(item)
+                    parts.append(data)
         return contents.put(b"".join(parts)), items
 
-    def _read(self, found: Found) -> tuple[Item, bytes]:
-        """Return a file's item and content, as they are now: it may have changed since the scan."""
+    def _read(self, found: Found) -> tuple[Item | None, bytes]:
+        """Return a file's item and content as they are now. There is no item for a file that stays here."""
         data = _read_at_one_go(found) if found.entry.size <= _SMALL else None
         if data is None:
             data = _read_whole(found.place)
+        if not self._may_go(found, private.if_small(data)):
+            return None, b""
         digest = hashlib.sha256(data).hexdigest()
-        if not private.looks_private(found.place, data):
+        if found.entry.path not in self._tree.private_files:
             self._screened.remember(found.key, digest)
         entry = found.entry if len(data) == found.entry.size else found.entry._replace(size=len(data))
         return Item(entry, found.origin, digest, stored=True), data
+
+    def _may_go(self, found: Found, content: bytes) -> bool:
+        return not private.looks_private(found.place, content) or not self._tree.holds_back(found, content)
 
     def _remember_packs(self, packs: dict[str, str]) -> None:
         with suppress(OSError):  # it only saves time

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from orchestrator.errors import InputError
-from orchestrator.events import QUIET, Reporter
+from orchestrator.events import Reporter
 from orchestrator.hosts import fold_machines
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node import private
@@ -21,7 +21,6 @@ from orchestrator.transfer.walk import Batch, Origin, Walk
 
 PRIVATE = "it is private"
 LOGIN_KEY = "it holds the key that orch logs in with"
-_REPORT_EVERY = 1000  # files
 
 
 class Found(NamedTuple):
@@ -42,33 +41,47 @@ class PrivateFile(NamedTuple):
 
 @dataclass
 class Tree:
-    """What `job.sync` sends."""
+    """What `job.sync` names. Private files are among them until `storing.py` has read them."""
 
     origins: list[Origin]
+    login_keys: held_back.LoginKeys
     found: dict[str, Found] = field(default_factory=dict)  # by path on the node, parents first
-    private_files: list[PrivateFile] = field(default_factory=list)
+    private_files: dict[str, PrivateFile] = field(default_factory=dict)  # by path
     looks_outside: bool = False  # a link stands for a file that the walk has not seen
 
+    def holds_back(self, found: Found, content: bytes) -> bool:
+        """Note a private file. True unless the user has named it; a key that orch logs in with is held back even so."""
+        if self.login_keys.are_in(content):
+            why = LOGIN_KEY
+        elif any(os.path.realpath(found.place) == origin.place for origin in self.origins):
+            why = ""
+        else:
+            why = PRIVATE
+        self.private_files[found.entry.path] = PrivateFile(found.place, found.entry.path, why)
+        return bool(why)
 
-def survey(walked: Walk, nodes: Sequence[Node], reporter: Reporter = QUIET, screened: Screened | None = None) -> Tree:
-    """Lists what `job.sync` sends to these nodes. Where two paths give the same file, the later one wins.
+
+def survey(walked: Walk, nodes: Sequence[Node], screened: Screened) -> Tree:
+    """List what `job.sync` names for these nodes. Where two paths give the same file, the later one wins.
 
     `screened` knows the files that an earlier snapshot found not to be private. Those that are unchanged are not read.
     The walk's batches are used up, which frees much memory.
     """
-    tree = Tree(walked.origins)
+    tree = Tree(walked.origins, held_back.LoginKeys(nodes))
     try:
         for batch in walked.batches:
             _admit_batch(tree, batch, screened)
             batch.statuses.clear()
-        _make_links_portable(tree)
+        found_links = [found for found in tree.found.values() if found.entry.kind == trees.LINK]
+        if found_links:
+            _make_links_portable(tree, found_links)
+            _hold_back_what_links_make_private(tree, [found.place for found in found_links])
     except OSError as error:
         raise walk.unreadable(error) from None
-    _hold_back(tree, held_back.LoginKeys(nodes), reporter)
     return tree
 
 
-def _admit_batch(tree: Tree, batch: Batch, screened: Screened | None) -> None:
+def _admit_batch(tree: Tree, batch: Batch, screened: Screened) -> None:
     for name, fields in batch.statuses.items():
         status = trees.Status(*fields)
         place = batch.place_start + name
@@ -78,17 +91,13 @@ def _admit_batch(tree: Tree, batch: Batch, screened: Screened | None) -> None:
             continue
         if entry:
             key = key_of(place, status) if entry.kind == trees.FILE else ""
-            digest = screened.recall(key) if screened else ""
-            _admit(tree.found, Found(place, entry, batch.origin, key, digest))
+            _admit(tree.found, Found(place, entry, batch.origin, key, screened.recall(key)))
 
 
-def _make_links_portable(tree: Tree) -> None:
+def _make_links_portable(tree: Tree, found_links: list[Found]) -> None:
     """Rewrites or follows the links that would dangle on a node. No link brings in a file that git ignores."""
     from orchestrator.transfer.gitignore import Ignored, repository_of
 
-    found_links = [found for found in tree.found.values() if found.entry.kind == trees.LINK]
-    if not found_links:
-        return
     ignored_below = cache(Ignored)
 
     def is_ignored(target: str, origin: Origin) -> bool:
@@ -106,32 +115,13 @@ def _make_links_portable(tree: Tree) -> None:
             _admit(tree.found, found._replace(entry=entry))
 
 
-def _hold_back(tree: Tree, login_keys: held_back.LoginKeys, reporter: Reporter) -> None:
-    """Takes out the private files that the user has not named, and the login's keys in any case."""
-    named = {origin.place for origin in tree.origins}
-    behind_private_links = {
-        os.path.realpath(found.place)
-        for found in tree.found.values()
-        if found.entry.kind == trees.LINK and private.is_private(found.place)
-    }
-    suspects = [found for found in tree.found.values() if not found.digest or found.place in behind_private_links]
-    for number, found in enumerate(suspects, 1):
-        if number % _REPORT_EVERY == 0:
-            reporter.progress(f"looking for private files, {number:,} of {len(suspects):,}")
-        path = found.entry.path
-        if found.entry.kind != trees.FILE:
-            continue
-        if found.place not in behind_private_links and not private.is_private(found.place):
-            continue
-        if login_keys.are_in(private.read_if_small(found.place)):
-            why = LOGIN_KEY
-        elif os.path.realpath(found.place) in named:
-            why = ""
-        else:
-            why = PRIVATE
-        tree.private_files.append(PrivateFile(found.place, path, why))
-        if why:
-            del tree.found[path]
+def _hold_back_what_links_make_private(tree: Tree, link_places: list[str]) -> None:
+    """Take out the files that are private under a link's name, and those that a link brings in and that are private."""
+    private_links = [place for place in link_places if private.is_private(place)]
+    places = {*private_links, *map(os.path.realpath, private_links)}
+    for found in [found for found in tree.found.values() if found.place in places]:
+        if found.entry.kind == trees.FILE and tree.holds_back(found, private.read_if_small(found.place)):
+            del tree.found[found.entry.path]
 
 
 def tell_held_back(left_out: dict[str, str], reporter: Reporter) -> None:

@@ -270,3 +270,19 @@ def test_a_project_that_was_written_just_now_is_not_remembered(project, monkeypa
     monkeypatch.setattr(contents, "_FINE_TICK", 3600)
     snapshot.take(job(project), nodes=())
     assert not list((contents.folder().parent / "digests").glob("*-last-*"))
+
+
+@pytest.mark.parametrize("kept_as", ["packed", "single", "data"])
+def test_private_files_stay_here_however_they_would_be_stored(project, monkeypatch, kept_as):
+    if kept_as == "single":
+        monkeypatch.setattr(storing, "_WORTH_PACKING", 1000)
+    if kept_as == "data":
+        monkeypatch.setattr(snapshot, "MOST_STORED", 0)
+    secrets = {"package1/lab.pem": KEY, "package2/.env": "A=secret\n" * 10_000, "plain": "B=secret"}
+    plant(project, secrets | {".env": "-> plain"})
+    for edit in ("first", "second"):
+        taken = snapshot.take(job(plant(project, {"package1/edited": edit})), nodes=())
+        assert taken.left_out == dict.fromkeys(secrets, PRIVATE)
+        assert secrets.keys().isdisjoint(item.entry.path for item in snapshot.read(taken).items)
+        stored = b"".join(map(contents.get, contents.digests()))
+        assert KEY.encode() not in stored and b"=secret" not in stored

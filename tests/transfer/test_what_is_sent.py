@@ -150,7 +150,7 @@ def test_an_earlier_releases_snapshot_loses_its_secrets(tmp_path, home, monkeypa
     login = plant(home, {"key": new_key(home)}) / "key"
     plant(tmp_path, {"train.py": "", "a/.env": "A=1", ".env.local": "A=2", "lab.pem": login.read_text()})
     with monkeypatch.context() as earlier:
-        earlier.setattr(private, "is_private", lambda place: False)
+        earlier.setattr(private, "looks_private", lambda path, content: False)
         old = replace(snapshot.read(snapshot.take(job(tmp_path, ".", ".env.local", "lab.pem"), ())), is_screened=False)
     screened, left_out = snapshot.screened(old, [Node("a", "a.example", key=str(login))])
     assert set(left_out) == {"a/.env", "lab.pem"}
