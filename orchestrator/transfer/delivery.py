@@ -64,6 +64,8 @@ def deliver(
 
 def refresh(sharers: Fleet, folders: Mapping[str, Folder], written: Iterable[Written]) -> None:
     """Make nodes see what other nodes have written in the folders that they share."""
+    if not sharers.sessions:
+        return
     changed = sorted({os.path.dirname(path) for result in written for path in result.paths})
     if changed:
         sharers.each(lambda session: session.ask(RefreshFolders(folders[session.name], changed)))

@@ -6,5 +6,5 @@ node read that draft while it grows. No file of the user's is deleted: what is r
 
 `workdir.py` makes a workdir match a snapshot. It writes from the node's `cache.py`, where many small files lie in
 `packs.py`. A **ledger** there lists what orch put in each workdir, and `summary.py` shows quickly that none of it has
-changed. It asks `live_runs.py` whom it would disturb.
+changed. It asks `live_runs.py` whom it would disturb. `outlines.py` spares both ends the reading of a long listing.
 """
