@@ -94,8 +94,9 @@ class Storing:
     def _pack(self, group: list[Found]) -> tuple[str, list[Item]]:
         """Store these files as one pack, unless that is there already. Returns its digest and its items."""
         items = [Item(found.entry, found.origin, found.digest, True) for found in group]
+        is_all_screened = all(item.digest for item in items)
         earlier = self._earlier_packs.get(_key(items))
-        if isinstance(earlier, str) and earlier in self._in_store:
+        if is_all_screened and isinstance(earlier, str) and earlier in self._in_store:
             return earlier, items
         items = []
         parts = []

@@ -286,3 +286,12 @@ def test_private_files_stay_here_however_they_would_be_stored(project, monkeypat
         assert secrets.keys().isdisjoint(item.entry.path for item in snapshot.read(taken).items)
         stored = b"".join(map(contents.get, contents.digests()))
         assert KEY.encode() not in stored and b"=secret" not in stored
+
+
+def test_a_file_that_is_alone_in_its_pack_is_not_taken_for_an_empty_pack(project, fleet_in, tmp_path, monkeypatch):
+    monkeypatch.setattr(storing, "_FILES_IN_A_PACK", 1)
+    fleet = fleet_in(tmp_path / "a")
+    sync(fleet, job(plant(project, {".env": "A=secret"})))
+    edited = {"package3/module33.py": "edited"}
+    sync(fleet, job(plant(project, edited)))
+    assert harvest(tmp_path / "a") == FILES | edited
