@@ -20,6 +20,7 @@ RARE_LINES = [
     b"RuntimeError: drawn over\rall is well\n",
     b"\r 5%|#| 1/9\r 9%|#| 2/9 WARNING\r\n",
     b"odd \xff byte, caf\xc3\xa9\n",
+    "\u0130stanbul at 300 \u212a\n".encode(),
 ]
 
 
@@ -54,6 +55,7 @@ def mixed_log(request, tmp_path_factory):
     [
         *("RuntimeError", r"Error: \w+ \d$", "(?i)warning|runtimeerror", "(bad|red)$", "^step 29", "loss", "lost"),
         *("x?|nothing", "(?i:RUNTIME)Error", r"\\xff", "xff", "(?i)CAFÉ", "Errors?:", r"(?<!Runtime)Error|\d{4} "),
+        *("(?i)istanbul", "(?i)300 k"),
     ],
 )
 def test_grep_finds_what_matching_every_line_finds(mixed_log, pattern):

@@ -19,6 +19,8 @@ _PARSER = importlib.import_module("re._parser" if sys.version_info >= (3, 11) el
 _COMMON_ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 # Such a word may be in a line only as it is shown, where an odd byte is spelt out as `\xff`.
 _SPELT_OUT = re.compile(r"\\|^x[0-9a-f]")
+# The only letters that `re` takes for ASCII ones when it ignores case. The last is the sign for kelvin.
+_AS_IF_ASCII = {"\u0130": b"i", "\u0131": b"i", "\u017f": b"s", "\u212a": b"k"}
 _MOST_WORDS = 8
 _SAMPLE_BYTES = 1 << 21
 _LONG_TEXT = 1 << 20
@@ -50,7 +52,7 @@ class Grep:
             data = _COMMON_ESCAPE.sub(b"", data)
         if b"\x1b" in data:
             return True
-        searched = data.lower() if self._ignores_case else data
+        searched = _in_lower_case(data) if self._ignores_case else data
         # For a short word in a long text, `rfind` takes less than half the time of `in`.
         return any(searched.rfind(word) >= 0 for word in self._possible_words(searched))
 
@@ -58,7 +60,9 @@ class Grep:
         """Return those of these whole lines, as they are stored, that may match."""
         if b"\x1b" in lines:
             return lines if self.may_match(lines) else b""
-        searched = lines.lower() if self._ignores_case else lines
+        searched = _in_lower_case(lines) if self._ignores_case else lines
+        if len(searched) != len(lines):  # a hit's place no longer tells its line
+            return lines
         ends = {}  # of the lines, by their starts
         for word in self._possible_words(searched):
             end = 0
@@ -87,6 +91,13 @@ class Grep:
         search = self._pattern.search
         kept = [line for line, shown in zip(stored, text.split("\n"), strict=False) if search(shown)]
         return b"\n".join([*kept, b""])
+
+
+def _in_lower_case(data: bytes) -> bytes:
+    if not data.isascii():
+        for letter, in_ascii in _AS_IF_ASCII.items():
+            data = data.replace(letter.encode(), in_ascii)
+    return data.lower()
 
 
 def _needed_words(parsed: Any) -> list[list[str]]:
