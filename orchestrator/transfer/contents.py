@@ -87,6 +87,13 @@ def get(digest: str) -> bytes | None:
     return None
 
 
+def remove_damaged(wanted: Iterable[str]) -> bool:
+    """Delete those of these contents that are damaged, so that they get stored again. True if there was one."""
+    damaged = [place(digest) for digest in wanted if not has(digest)]
+    remove_all(damaged)
+    return bool(damaged)
+
+
 @contextmanager
 def in_use() -> Iterator[None]:
     """Keep `collect` away. Hold this from storing contents until a record says who needs them."""

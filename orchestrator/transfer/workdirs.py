@@ -120,7 +120,10 @@ class Matching:
             arranged |= arranged_now
         problems = [NodeError(name, "a file arrived damaged") for name in arranged if arranged[name].damaged]
         if problems:
-            raise NotReady("the snapshot cannot be delivered", f"Check {contents.folder()} here.", problems)
+            fix = f"Check {contents.folder()} here."
+            if contents.remove_damaged(self.outline.contents):
+                fix = f"It was damaged in {contents.folder()}, and has been removed from there. Try again."
+            raise NotReady("the snapshot cannot be delivered", fix, problems)
         self._report(arranged)
 
         for supplier, places in suppliers.items():

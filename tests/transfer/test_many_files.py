@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator.errors import NotReady
 from orchestrator.inventory.model import Node
 from orchestrator.node import private
 from orchestrator.node.convert import dumps, from_json
@@ -295,3 +296,15 @@ def test_a_file_that_is_alone_in_its_pack_is_not_taken_for_an_empty_pack(project
     edited = {"package3/module33.py": "edited"}
     sync(fleet, job(plant(project, edited)))
     assert harvest(tmp_path / "a") == FILES | edited
+
+
+def test_a_content_that_is_damaged_here_fails_only_one_sync(project, fleet_in, tmp_path):
+    new = {"package1/new.py": "in no node's cache yet"}
+    taken = snapshot.take(job(plant(project, new)), nodes=())
+    for pack in snapshot.read(taken).packs:
+        os.truncate(contents.place(pack.digest), 0)  # as after a power cut
+    fleet = fleet_in(tmp_path / "a")
+    with pytest.raises(NotReady, match="cannot be delivered"):
+        sync(fleet, job(project))
+    sync(fleet, job(project))
+    assert harvest(tmp_path / "a") == FILES | new
