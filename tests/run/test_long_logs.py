@@ -118,6 +118,8 @@ def test_the_sample_of_a_long_log_has_true_points_and_every_evaluation(tmp_path,
         "step {step} | z loss 99 | Loss: {loss}. | tokens 4096",
         pytest.param("step {step} | aux loss {step}9 | loss {loss} | tokens 4096", marks=pytest.mark.slow),
         "step:{step} - actor/kl_loss:99 - actor/pg_loss:np.float64({loss})",
+        "\x1b[31mstep: {step}  \x1b[32mloss: {loss}\x1b[39m  tokens: 4096",
+        "step {step} | loss \x1b[32m{loss}\x1b[0m | lr 1e-05 | tokens 4096",
     ],
 )
 def test_one_spike_and_one_nan_in_a_long_log_are_shown(tmp_path, printed, steps):
@@ -130,3 +132,9 @@ def test_one_spike_and_one_nan_in_a_long_log_are_shown(tmp_path, printed, steps)
     assert (
         training_section({"attempt 1": curves}).note == "The loss of attempt 1 was NaN or infinite, first at step 1777."
     )
+
+
+def test_a_loss_of_minus_infinity_in_a_long_log_is_shown(tmp_path):
+    lines = [in_one_line(step).replace("loss 1777.5", "loss -inf") for step in range(1, 24_000)]
+    log = stored(tmp_path, [(float(time), STDOUT, line.encode()) for time, line in enumerate(lines)])
+    assert [point.step for point in evaluations.curves(lines_for_curves(log)).points if point.diverged] == [1777]

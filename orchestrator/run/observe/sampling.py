@@ -18,7 +18,7 @@ from typing import TypeVar
 from orchestrator.node.progress import BEFORE_A_FIGURE, loss_in
 from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.run.observe.evaluations import metrics_in
-from orchestrator.text import decode
+from orchestrator.text import decode, printable
 
 _Key = TypeVar("_Key")
 
@@ -34,7 +34,7 @@ _MOST_EVALUATIONS = 8  # in a stretch
 # Each pattern starts with plain text, which `re` finds quickly.
 _EVALUATION = [re.compile(rb"val(?:id|idation)?[_/ ]"), re.compile(rb"Val(?:id|idation)?[_/ ]")]
 _NAME_OF_A_LOSS = re.compile(rb"[\w/-]{0,40}(?:oss|LOSS)\w{0,10}")
-_FIGURE = BEFORE_A_FIGURE.encode() + rb"([-+.\d][-+.\deE]*|(?i:nan|inf))"
+_FIGURE = BEFORE_A_FIGURE.encode() + rb"(?:\x1b\[[0-9;]*m|)([-+]?(?:[.\d][-+.\deE]*|(?i:nan|inf)))"  # maybe coloured
 _END_OF_LINE = re.compile(rb"[\r\n]|\Z")
 
 
@@ -181,7 +181,7 @@ class _Stretch:
                 position = self._line_end(found.start())
 
     def _line(self, spot: int) -> str:
-        return decode(self._data[self._line_start(spot) : self._line_end(spot)])
+        return printable(decode(self._data[self._line_start(spot) : self._line_end(spot)]))
 
     def _line_start(self, spot: int) -> int:
         earliest = max(0, spot - _OVERLAP)
