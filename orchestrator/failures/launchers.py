@@ -58,6 +58,7 @@ _DEATHS = [
         r"(?P<code>-?\d{1,3}))",
         r"pid \d+ died, exit code: (?P<code>-(?!15)\d{1,2})",  # vLLM, which also says so of workers that it stopped
         r"(?:KILLED BY SIGNAL:|Caught signal) (?P<signal>\d{1,2}) \(",  # MPICH, UCX
+        r"TERMINATED WITH THE EXIT STRING: .{0,40}\(signal (?P<signal>\d{1,2})\)",  # MPICH
         r"\*\*\* (?P<name>SIG(?:SEGV|BUS|ILL|FPE|ABRT)) received",  # Ray
         r"^(?:[\w.-]+ )?exited with code (?P<code>\d{1,3})$",  # compose
         # pdsh, kubectl and `ray job`
@@ -75,18 +76,23 @@ _SUMMARY_CODE = re.compile(r"^ +exitcode +: (-?\d{1,3}) \(pid: (\d+)\)")
 _SIGNALLED = re.compile(r"Received (?:Signals\.)?(\d{1,2}|SIG\w+) death signal|SignalException: .* got signal: (\d+)")
 # A time limit, a preemption and a node's failure give another reason, and have signatures.
 _CANCELLED = re.compile(
-    r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+ (?:DUE (?i:to) (?:SIGNAL [\w ]+|JOB REQUEUE) )?\*\*\*"
-    r"|s(?:run|alloc): (?:Force Terminated [Jj]ob|Job allocation \d+ has been revoked)"
+    r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+ "
+    r"(?:DUE (?i:to) (?:SIGNAL [\w ]+|JOB REQUEUE|TASK FAILURE) )?\*\*\*"
+    r"|s(?:run|alloc): (?:Force Terminated [Jj]ob|forcing job termination|Job allocation \d+ has been revoked)"
 )
 # LSF and PBS, whatever their reason. Their limits on time and memory have signatures.
 _ENDED_BY_A_SCHEDULER = re.compile(r"TERM_(?!RUNLIMIT|MEMLIMIT)[A-Z_]+: job killed|PBS: job killed: (?!walltime|v?mem)")
-_INTERRUPTED = re.compile(r"[Ss]ending Ctrl-C to|srun: forcing job termination")
+_INTERRUPTED = re.compile(r"[Ss]ending Ctrl-C to|stopping.{0,8}press Ctrl\+C again")
 _SRUN_STOPS_THE_REST = re.compile(r"srun: (?:.{0,40}Terminating (?:StepId|job step)|First task exited)")
 _CLOSING = re.compile(r"Sending process (\d+) closing signal|Killing subprocess (\d+)")
 _FORCED = re.compile(r"Unable to shutdown process (\d+) via")
 # mpirun and SGLang name the rank in one line, and its exit code in the next.
-_DEAD_RANK = re.compile(r"^ +Process name: \[\S+[,@](\d{1,7})\]|Rank (\d{1,7}) scheduler is dead")
-_ITS_CODE = re.compile(r"Exit code: +(-?\d{1,3})$")
+_DEAD_RANK = re.compile(
+    r"^ +Process name: \[\S+[,@](\d{1,7})\]|Rank (\d{1,7}) scheduler is dead"
+    r"|rank (\d{1,7}) with PID .* exited on$"
+)
+_ITS_CODE = re.compile(r"Exit code: +(?P<code>-?\d{1,3})$|^signal (?P<signal>\d{1,2}) \(.*")
+_FROM_A_SHELL = re.compile(r"line \d+: +\d+ ")
 # SGLang ends itself with KILL, as Slurm ends a job.
 _KILLS_ITSELF = re.compile(r"Received sigquit from a child|SIGQUIT received|, in _wait_and_warmup$")
 _CLEANS_UP_WITH_KILL = re.compile(r"KILLED BY SIGNAL|exited with code 137$")  # MPICH, compose
@@ -131,7 +137,7 @@ class LauncherLog:
         self.timestamp = ""  # torchrun's, at the first death
         self.in_summary = False  # the log is within torchrun's closing table of failures
         self.summary_rank: int | None = None  # the rank that the table has come to
-        self.may_restart = False  # torchrun has reported a death, and no training has followed
+        self.may_restart = False  # a death or a requeue was reported, and no training has followed
         self.gave_up = False  # torchrun has given its final report
         self._first_rank = first_rank
         self._forced_pids: set[str] = set()  # torchrun killed these, since they ignored its TERM
@@ -149,6 +155,9 @@ class LauncherLog:
         self.stopped_pids.clear()
         self.stopped_workers = None
         self.timestamp = ""
+        if self.signalled and self.signalled.sender == "slurm-requeue":
+            self.signalled = None
+            self._kills_itself = False
         self.may_restart = False
         self.gave_up = False
 
@@ -175,12 +184,16 @@ class LauncherLog:
         elif _CANCELLED.search(text):
             self._kills_itself = True
             self._note_signal(Death(-_SIGTERM, text, time, sender=self._who_cancelled(text)))
+            self.may_restart |= "REQUEUE" in text
         elif _ENDED_BY_A_SCHEDULER.search(text):
             self._kills_itself = True
             self.signalled = Death(-_SIGTERM, text, time, sender="scheduler")  # LSF begins with an INT, like Ctrl-C
+            self.deaths.pop(f"code {-_NUMBERS['SIGUSR2']}", None)  # its warning
         elif _INTERRUPTED.search(text):
+            self._kills_itself = True
             self.interrupted(time, text)
         elif _SRUN_STOPS_THE_REST.search(text):
+            self._kills_itself = True
             self._srun_stops_the_rest = True
         elif found := _CLOSING.search(text):
             if len(self.stopped_pids) < _MOST_PROCESSES:
@@ -205,20 +218,23 @@ class LauncherLog:
     def _who_cancelled(self, text: str) -> Sender:
         if "REQUEUE" in text:
             return "slurm-requeue"
-        return "launcher" if self._srun_stops_the_rest and "STEP" in text else "slurm"
+        if "TASK FAILURE" in text or (self._srun_stops_the_rest and "STEP" in text):
+            return "launcher"
+        return "slurm"
 
     def _read_death(self, time: float | None, text: str, rank: int | None) -> bool:
         if found := _DEAD_RANK.search(text):
-            self._dead_rank = int(found[1] or found[2])
+            self._dead_rank = int(found[1] or found[2] or found[3])
             return True
         if self._dead_rank is not None and (found := _ITS_CODE.search(text)):
-            self._add_death(time, f"rank {self._dead_rank}: {found[0]}", {"code": found[1]}, self._dead_rank)
+            self._add_death(time, f"rank {self._dead_rank}: {found[0]}", _fields(found), self._dead_rank)
             self._dead_rank = None
             return True
         for pattern in _DEATHS:
             if found := pattern.search(text):
-                fields = {name: value for name, value in found.groupdict().items() if value}
-                self._add_death(time, text, fields, rank)
+                self._add_death(time, text, _fields(found), rank)
+                if "Forcefully terminating all other" in text:  # Lightning
+                    self._kills_itself = True
                 return True
         return False
 
@@ -246,7 +262,7 @@ class LauncherLog:
         code = _exit_code(fields)
         if not code or len(self.deaths) >= _MOST_PROCESSES or (code == -_SIGKILL and self._kills_itself):
             return
-        if "pid" in fields:  # only torchrun's line has one
+        if "pid" in fields or _FROM_A_SHELL.search(text):  # torchrun may restart, and a script goes on
             self.may_restart = True
         rank = self._rank(fields, writer)
         death = Death(code, text, time, rank, may_be_clean_up=bool(_CLEANS_UP_WITH_KILL.search(text)))
@@ -260,6 +276,10 @@ class LauncherLog:
         if "rank" in fields:
             return int(fields["rank"])
         return writer
+
+
+def _fields(found: re.Match[str]) -> dict[str, str]:
+    return {name: value for name, value in found.groupdict().items() if value}
 
 
 def _exit_code(fields: dict[str, str]) -> int:

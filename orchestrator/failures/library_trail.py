@@ -14,6 +14,9 @@ _FAILED_TO_START = re.compile(r"NCCL INFO (?:\S*/)?(?:init|group)\.cc:\d+ (?:\(\
 _QUOTED_WARNING = re.compile(r"Last NCCL warning.{0,60}?'(.+)'")  # as XLA passes it on
 _ECHO = re.compile(r"NCCL INFO ([NR]CCL_\w+) set by environment to (\S{1,80}?)\.?$")
 _NODES = re.compile(r"NCCL INFO .*\bnNodes (\d{1,7})")
+_WRITER = re.compile(r"[\w.-]+:\d+:(?=\d+ \[\d+\] )")  # host and pid
+# A rank's proxy thread sets up its connections, and these only say that it has failed.
+_FROM_THE_PROXY = re.compile(r"polling for opId|\[(?:Proxy )?Service |Proxy Call to")
 _MOST_KEPT = 64
 
 
@@ -51,7 +54,7 @@ _TOPOLOGY = Place(
 )
 _PEER_TO_PEER = Place(
     files=r"\b(?:p2p|shm|shmutils|nvls|\w*ipcsocket)\.cc",
-    words=r"(?i)\bp2p\b|peer with|peer access|ipc|\bshm\b|shared memory|nvls|cuMem",
+    words=r"(?i)\bp2p\b|peer with|peer access|ipc|\bshm\b|shared memory|nvls|cuMem|no transport found",
     variables=r"P2P|SHM|NVLS|CUMEM",
     failed_to="connect the GPUs within this node (P2P or shared memory)",
     fix="The network is not involved. Check ACS, the IOMMU and /dev/shm with `orch doctor`; a container needs "
@@ -65,6 +68,15 @@ _BOOTSTRAP = Place(
     failed_to="set up the sockets over which its ranks find each other",
     fix="NCCL_SOCKET_IFNAME must name an interface that this node has, with an address that the others reach; "
     "`orch discover` lists them. Check the firewall too.",
+    is_local=False,
+)
+_PROXY = Place(
+    files="",
+    words="",
+    variables=r"P2P|SHM|_IB_",
+    failed_to="set up a connection in its proxy thread",
+    fix="That follows from an earlier error of some rank on this node, often a lack of GPU memory or of /dev/shm. "
+    "Read the node's first NCCL WARN under `--set env.NCCL_DEBUG=INFO`.",
     is_local=False,
 )
 _PLACES = (_FABRIC, _TOPOLOGY, _PEER_TO_PEER, _BOOTSTRAP)  # the first that fits wins: net_ib/ has a p2p.cc too
@@ -96,6 +108,10 @@ class LibraryTrail:
 
     def place(self, message: str) -> Place | None:
         """Return the part of the library in which the error with this message began, if anything shows it."""
+        if _FROM_THE_PROXY.search(message):
+            earlier = [file for file, warning in self._warnings if not _FROM_THE_PROXY.search(warning)]
+            files = [file for file in [*self._passed_through, *earlier[-1:]] if not file.endswith("/socket.cc")]
+            return _place_of_files(files) or _PROXY
         own_files = [file for file, warning in self._warnings if warning and warning in message]
         place = _place_of_files(own_files[-1:])
         place = place or next((each for each in _PLACES if re.search(each.words, message)), None)
@@ -125,6 +141,12 @@ class LibraryTrail:
 def reached_the_caller(text: str) -> bool:
     """Return True if the line shows an error that was passed all the way up, so that the library gave up."""
     return "NCCL INFO" in text and bool(_FAILED_TO_START.search(text))
+
+
+def same_writer(line: str, other: str) -> bool:
+    """Return True if both are lines of the library, from one process."""
+    writer = _WRITER.match(line)
+    return bool(writer and other.startswith(writer[0]))
 
 
 def warning_quoted_in(text: str) -> str:

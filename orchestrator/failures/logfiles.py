@@ -166,10 +166,10 @@ def _is_stack_dump(head: list[str]) -> bool:
 def _merges_hosts(head: list[str]) -> bool:
     """Return True if enough of a file's first lines start with a host's name."""
     hosts = [host for host, _ in map(_host, head) if host]
-    if len(hosts) > max(1, 0.8 * len(head)):
+    numbered = [host for host in hosts if re.search(r"\d", host)]
+    if len(hosts) > max(1, 0.8 * len(head)) and (numbered or len(set(hosts)) < len(hosts)):  # not just `Key: value`
         return True
     # A launcher's own lines may be most of a short log, so fewer will do if they name several numbered hosts.
-    numbered = [host for host in hosts if re.search(r"\d", host)]
     return len(set(numbered)) > 1 and len(numbered) > 0.4 * len(head)
 
 

@@ -25,7 +25,8 @@ _LOADER_ADVICE = (
 
 _CLIENTS = (
     "requests|urllib3?|httpx|httpcore|aiohttp|http|botocore|boto3|s3fs|gcsfs|google.api_core|google.auth|azure|grpc"
-    "|openai|anthropic|litellm|redis|pymongo|psycopg2?|websockets?|xmlrpc"
+    "|openai|anthropic|litellm|redis|pymongo|psycopg2?|websockets?|xmlrpc|ssl|pymysql|paramiko|kubernetes|minio|oss2"
+    "|wandb|swanlab|mlflow|comet_ml|neptune|clearml"
 )
 _RAISED_BY_A_CLIENT = re.compile(rf"(?:{_CLIENTS})\.[\w.]+(?::|$)")
 _FRAME_OF_A_CLIENT = re.compile(rf"(?:-packages|/lib/python[\d.]+)/(?:{_CLIENTS})/")
@@ -33,9 +34,11 @@ _ANSWER = re.compile(
     r"(?i)^[\w.]*(?:HTTP\w*|API\w*|Comm|Rpc|Rest|RateLimit|Authentication|Request|Response|Service)"
     r"(?:Error|Exception)\b"
     r"|https?://\S+ (?:returned|answered|failed|timed out)|HTTPS?ConnectionPool|\brequest.?id\b\W{1,4}\w|\bAWS Error"
+    r"|\bupstream (?:connect|request)|\braised \w*(?:API|HTTP|Connect|RateLimit)\w*"
     r"|\bcurlCode\b|\bin bucket '|^\w+[._]hub\.errors\.(?!\w*Validation)"
     r"|\b(?:Client|Server) Error\b|\bfor url\b|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"
-    r"|rate.?limit|(?:invalid|incorrect) (?:api.?key|user token)|\b40[13]\W{1,3}(?:Unauthorized|Forbidden)"
+    r"|rate.?limit|(?:invalid|incorrect|no) (?:api.?key|user token)|\bon the Hub\b"
+    r"|\b40[13]\W{1,3}(?:Unauthorized|Forbidden)"
 )
 _STATUS = re.compile(
     r"(?i)(?:\bHTTP(?: Error| status)?|\bstatus(?:[ _]code)?|\b(?:error|response) code|returned error)"
@@ -51,7 +54,7 @@ _REMOTE_ADVICE = (
         "It refused the login: check the token or key and its rights, and give it to every node (`secrets`).",
     ),
     (
-        r"\b404\b|not ?found|no ?such",
+        r"\b404\b|not ?found|no ?such|n.t exist",
         "It does not have what was asked for: check the name, the address and the rights.",
     ),
     (r"\b5\d\d\b|unavailable|gateway|overloaded", "The server failed: read its log or status page, and retry later."),
@@ -71,7 +74,8 @@ _SYSTEM = re.compile(
     r"\[Errno -?\d+\]|\(os error \d+\)|\bOs \{ code: \d|\berrno ?[=:] ?[1-9]|^(?:BlockingIO|ChildProcess)Error"
     r"|Operation not (?:permitted|supported)|Resource temporarily unavailable|Function not implemented"
     r"|Device or resource busy|(?:Input/output|I/O) error|Cannot allocate memory|Memory allocation (?:still )?failed"
-    r"|not allowed to raise maximum limit|current limit exceeds maximum limit"
+    r"|not allowed to raise maximum limit|current limit exceeds maximum limit|unable to open database file"
+    r"|Transport endpoint is not connected|No locks available|Structure needs cleaning"
 )
 # An errno that says that the program asked for the wrong thing.
 _CALLERS_FAULT = re.compile(r"Is a directory|Not a directory|Bad file descriptor|File name too long")
@@ -79,9 +83,10 @@ _SYSTEM_ADVICE = (
     (r"temporarily unavailable", "A limit on processes or memory was reached (`ulimit -a`), or a file is locked."),
     (r"allocat", "Memory or address space ran out: check `free` and `ulimit -v`."),
     (
-        r"\block|I/O error|Input/output",
+        r"\block|I/O error|Input/output|Transport endpoint|Structure needs",
         "The file system failed or has no locks, as a shared one may: check `dmesg -T`, or use a local disk.",
     ),
+    (r"unable to open", "Check that the path's folder exists on this node, and that this user may write there."),
     (r"File too large", "Raise the limit on a file's size (`ulimit -f`), or write to another file system."),
     (r"not permitted", "Check the user's rights, the mount's options and what the container allows."),
     (
@@ -116,6 +121,8 @@ def advice(message: str, frames: Sequence[str] = ()) -> str | None:
         return f"A request to a remote service failed. {_choose(_REMOTE_ADVICE, message)}"
     if _SYSTEM.search(message) and not _CALLERS_FAULT.search(message):
         return f"The operating system refused a call. {_choose(_SYSTEM_ADVICE, message)}"
+    if message.startswith("ImportError: ") and "relative import" not in message:
+        return "A package is missing or of the wrong version. Install what the message names, on every node."
     if not frames and _ENVIRONMENT.search(message):
         return "The script could not set up its environment. Check that it exists on this node, under that name."
     if not frames and _MISSING_PATH.search(message):

@@ -6,6 +6,7 @@ import re
 GOES_ON = re.compile(
     r"\b(?i:retrying|will retry|skipping|skipped(?! iter)|fall(?:ing|s)? back|ignoring|ignored|continuing)\b"
     r"|\b(?:safe(?:ly| to)|can|may|please) ignore\b|\bharmless\b|\b(?i:non-?fatal)\b"
+    r"|[,;] using \S"
 )
 WARNING = re.compile(
     r"[Ww]arning|WARNING|(?<!NCCL )\bWARN\b|(?:^|[\[ :])W(?:\d{3,4} \d| \w+\.cpp| 20\d\d-)|willRetry=1"
@@ -33,8 +34,10 @@ SERIOUS = re.compile(
     r"|\w(?:Error|Exception): (?!\d+\.\d+$)"
     r"|NCCL WARN .{0,500}[Ff]ail|\[E\d* [\d:. ]*\w+\.cpp|^\S+: .*(?:Permission denied|No such file or directory)"
     r"|^ *× \w"  # uv and pip
-    r"|(?:^|\W)fatal: |[,.;] giving up\W*$|\[ERR\] "
+    r"|(?:^|\W)fatal: |[,.;] giving up\W*$|[,.;] [Aa]borting\W*$|\[ERR\] "
 )
+# An error about one of many items counts only as a log's very last line.
+ABOUT_ONE_ITEM = re.compile(r"(?i)\b(?:row|sample|example|item|record|image|prompt|document) #?\d+\b")
 # A command's own complaint, such as `df: ...`. Whatever ran that command may go on.
 FROM_A_COMMAND = re.compile(r"(?!error)[a-z/][\w/.+-]*: |Error: ")
 BEGINS_WORK = re.compile(r"(?:\[[^\]]*\] ?)*(?:Load|Download|Start|Launch|Initiali[sz]|Build|Prepar|Tokeniz)ing\b")
@@ -60,6 +63,7 @@ SCRIPT_FAILS = re.compile(r"\+ exit [1-9]\d?$")
 STARTS_A_PROGRAM = re.compile(r"[ /](?:python[\d.]*|torchrun|srun|mpirun|deepspeed|accelerate|swift|ray|vllm) ")
 # A logger's prefix at the level of an error.
 LOGGED_ERROR = re.compile(r"\bERROR\b|(?:^|[\[ :])E\d{3,4} \d|\[(?:error|E)\]")
+LOGGED_INFO = re.compile(r"\bINFO\b")
 # What a process says when it ends of an error that it has caught.
 WINDS_UP = re.compile(
     r"(?i)shut(?:ting)? ?down|clean(?:ing)?.?up|\b(?:exit|abort|terminat|stopp|kill|destroy|crash)|emergency|giving up"
@@ -77,7 +81,7 @@ FINISHED = re.compile(
     r"|Final validation metrics"
 )
 # A batch script prints these after a failure too.
-SCRIPT_ENDED = re.compile(r"(?i)\b(?:run|job) (?:is |has )?(?:complete|finished|done)")
+SCRIPT_ENDED = re.compile(r"(?i)\b(?:run|job) (?:is |has )?(?:complete|finished|done|ended)")
 # Only a program that really finished prints these.
 TRAINER_ENDED = re.compile(r"train_runtime|exits successfully|`Trainer\.fit` stopped|Avg bus bandwidth")
 # A torchrun attempt came to an end of its own: it finished, or crashed.

@@ -31,10 +31,13 @@ _SYNTAX_ERRORS = ("SyntaxError", "IndentationError", "TabError")
 _EXCEPTHOOK_PREFIX = re.compile(r"\[rank\d+\]: $")
 _MESSAGE_FOLLOWS = re.compile(r":$|validation errors? for \w+$")
 _LOW_LOG_LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b")
+# A scheduler may print this only after its signal has arrived.
+_REASON_FOR_A_SIGNAL = re.compile(r"CANCELLED AT \S+ DUE TO|its time limit|job killed")
 _LINES_OF_A_MESSAGE = 4  # after an exception's first
 _LINES_THAT_SHOW_THE_LOSS = 16  # at the end of a block
 _LINES_THAT_ANNOUNCE_A_STOP = 16
 _LIFETIME_OF_A_MILD_ERROR = 2  # one more line may give a hint
+_LIFETIME_OF_A_TIME_LIMIT = 50 * LONG_LIFETIME  # a job may train on between Slurm's TERM and its KILL
 _LONGEST_LINE = 4000
 _RECENT_LINES = 128
 _TAIL_LINES = 3
@@ -66,9 +69,9 @@ class LogReader:
         self._has_trained = False
         self._has_had_nan = False
         self._open_messages: dict[tuple[int | None, str], Clue] = {}  # unknown exceptions, by rank and process
-        self._after_logged_error = False
         self._awaits_message: Clue | None = None  # an exception whose first line was only a heading
-        self._after_harmless_error = False  # so a traceback on the next line was only logged
+        self._line_before = b""  # it may announce a traceback, even if it was passed over
+        self._echoed = ""  # what the shell's trace has just said that the script will print
         self._after_last_error_heading: set[int | None] = set()  # ranks; "Last error:" has its text on the next line
 
         self._read_stream(lines)
@@ -163,7 +166,7 @@ class LogReader:
                 self._read_raw(time, lines[done])
                 done += 1
             if done < number:
-                self._pass_over(lines[max(done, number - _RECENT_LINES) : number])
+                self._remember(lines[max(done, number - _RECENT_LINES) : number])
                 done = number
             if done == number < len(lines):
                 self._read_unless_routine(time, lines[number], is_last=number >= len(lines) - _LINES_THAT_SHOW_THE_LOSS)
@@ -176,7 +179,7 @@ class LogReader:
         if self._must_read_every_line or (is_last and self._has_had_nan):
             self._read_raw(time, line)
         elif self._skimmer.is_routine(line):
-            self._pass_over([line])
+            self._remember([line])
         else:
             self._read_raw(time, line)
             if not self._must_read_every_line:
@@ -186,12 +189,8 @@ class LogReader:
         self._read_line(time, printable(decode(line[: 4 * _LONGEST_LINE])[:_LONGEST_LINE]))
         self._remember([line])
 
-    def _pass_over(self, lines: list[bytes]) -> None:
-        self._after_harmless_error = False
-        self._after_logged_error = False
-        self._remember(lines)
-
     def _remember(self, lines: list[bytes]) -> None:
+        self._line_before = lines[-1]
         if not (self.launcher.deaths or self.launcher.stopped_pids):
             self._recent.extend(decode(line[-_LONGEST_LINE:]) for line in lines)
 
@@ -204,6 +203,7 @@ class LogReader:
         """Hand a line to whatever it belongs to: the launcher, a traceback, a signature, or none of them."""
         line = self._prefixes.split(_PROGRESS_BAR.sub("", raw) if "%|" in raw else raw)
         if _is_shell_trace(line):
+            self._echoed = line.text.partition("+ echo ")[2].strip("'")
             if phrases.STARTS_A_PROGRAM.search(line.text):
                 self._survival.outlive_last_words()
             elif phrases.SCRIPT_FAILS.match(line.text):
@@ -225,11 +225,9 @@ class LogReader:
 
         goes_on = bool(phrases.GOES_ON.search(line.text))
         is_warning = goes_on or bool(phrases.WARNING.search(line.prefix + line.text))
-        logged = TRACEBACK in raw and (self._after_harmless_error or is_warning or bool(_LOW_LOG_LEVEL.search(raw)))
-        self._after_harmless_error = goes_on or (is_warning and _warns_of_an_error(line, raw))
-
-        traceback = self._tracebacks.read(line, logged)
-        self._note_logger(line, raw)
+        traceback = self._tracebacks.read(line)
+        if TRACEBACK in raw:
+            self._note_logger(line, raw, is_warning)
         if isinstance(traceback, Traceback):
             self._read_exception(time, line, traceback)
             return
@@ -289,13 +287,17 @@ class LogReader:
             clue.line = f"ImportError: {reason}"
             clue.signature = signatures.match(clue.line)
 
-    def _note_logger(self, line: ParsedLine, raw: str) -> None:
+    def _note_logger(self, line: ParsedLine, raw: str, is_warning: bool) -> None:
         """Mark a traceback that a logger starts on this line, or has announced on the one before."""
-        has_error_level = bool(phrases.LOGGED_ERROR.search(raw))
         traceback = self._tracebacks.unfinished.get((line.rank, line.process))
-        if traceback and TRACEBACK in raw and (has_error_level or self._after_logged_error):
+        if not traceback:
+            return
+        before = printable(decode(self._line_before[:_LONGEST_LINE]))
+        if is_warning or _LOW_LOG_LEVEL.search(raw) or phrases.GOES_ON.search(before) or _warns_of_an_error(before):
+            traceback.survivable = True
+        was_announced = phrases.LOGGED_ERROR.search(before) and not phrases.WINDS_UP.search(before)
+        if was_announced or phrases.LOGGED_ERROR.search(raw):
             traceback.logged_as_error = True
-        self._after_logged_error = has_error_level and not phrases.WINDS_UP.search(line.text)
 
     def _read_library_error(self, line: ParsedLine) -> None:
         if line.rank in self._after_last_error_heading and line.text.strip():
@@ -315,7 +317,10 @@ class LogReader:
             clue.library_error = library_trail.warning_quoted_in(line.text)
         if clue.role == "stall":
             clue.lifetime = SHORT_LIFETIME
-        if self.launcher.signalled or (clue.role != "cause" and self._survival.training_has_finished()):
+        elif clue.kind == "time-limit":
+            clue.lifetime = _LIFETIME_OF_A_TIME_LIMIT
+        follows_a_signal = self.launcher.signalled and not _REASON_FOR_A_SIGNAL.search(line.text)
+        if follows_a_signal or (clue.role != "cause" and self._survival.training_has_finished()):
             clue.late = True
         return clue
 
@@ -324,8 +329,8 @@ class LogReader:
         known = signatures.match(line.text, "\n".join(traceback.frames))
         is_vague = not known or known.role == "wrapper" or known is signatures.BY_KIND["collective-error"]
         wait = waiting.signature_of_wait(line.text, traceback) if is_vague else None
-        if known and wait and wait.kind == "wait-timeout":  # a parent that waited for its child says so better
-            wait = None
+        if known and wait and wait.kind == "wait-timeout" and line.rank is None:
+            wait = None  # a parent that waited for its child says so better
         clue = self._new_clue(wait or known, time, line)
         if is_vague and len(self._open_messages) < MOST_CLUES:
             self._open_messages[line.rank, line.process] = clue
@@ -373,6 +378,8 @@ class LogReader:
             self._note_nccl_warning(time, line)
             if loss is None and self._note_unknown_error(time, line):
                 return
+        if self._echoed and line.text == self._echoed:  # a script says "done" after a failure too
+            return
         if self._survival.watched or self.launcher.may_restart:
             was_watching = bool(self._survival.watched)
             self._survival.note_line(line, raw, loss)
@@ -441,7 +448,8 @@ class LogReader:
         elif is_serious and not kept:
             is_familiar = self._survival.outlived_before(Clue(None, text, time, line.rank))
             if not self._survival.training_has_finished() and not is_familiar:
-                self._keep_fatal_error(time, line, SHORT_LIFETIME)
+                lifetime = 1 if phrases.ABOUT_ONE_ITEM.search(text) else SHORT_LIFETIME
+                self._keep_fatal_error(time, line, lifetime)
         return True
 
     def _keep_mild_error(self, time: float | None, line: ParsedLine) -> None:
@@ -484,6 +492,7 @@ def _as_displayed(raw: str) -> str:
     return printable(raw.rstrip().rpartition("\r")[2])
 
 
-def _warns_of_an_error(line: ParsedLine, raw: str) -> bool:
+def _warns_of_an_error(raw: str) -> bool:
     """Return True for a logger's warning that mentions an error."""
-    return ("WARN" in raw or raw.startswith("[W 20")) and bool(phrases.ERROR.search(line.text))
+    is_logged = "WARN" in raw or raw.startswith("[W 20")
+    return bool(is_logged and phrases.WARNING.search(raw) and phrases.ERROR.search(raw))

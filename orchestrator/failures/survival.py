@@ -7,7 +7,7 @@ trained on. Logs may have no times, so "after" is measured in *activity*: a line
 import re
 from collections import deque
 
-from orchestrator.failures import phrases
+from orchestrator.failures import library_trail, phrases
 from orchestrator.failures.clues import LONG_LIFETIME, MOST_CLUES, SHORT_LIFETIME, Clue
 from orchestrator.failures.launchers import LauncherLog
 from orchestrator.failures.prefixes import ParsedLine
@@ -83,15 +83,19 @@ class Survival:
 
         at_work = self._bar_has_moved(raw) if has_bar else bool(phrases.AT_WORK.search(text))
         begins_work = has_bar or bool(phrases.BEGINS_WORK.match(text))
+        makes_do = text.startswith(" ") and text.lstrip().startswith("will ")  # the error's second line
         wait_is_over = bool(phrases.WAIT_IS_OVER.search(raw))
         for clue in list(self.watched):
             if (
                 self.activity_since(clue) >= clue.lifetime
                 or (trained and clue.catchable)
+                or (clue.kind == "time-limit" and phrases.TRAINER_ENDED.search(text))
                 or (trained and clue.process and clue.process == line.process and clue.traceback)  # it was quoted
-                or (begins_work and clue.lifetime < SHORT_LIFETIME)
+                or ((begins_work or makes_do) and clue.lifetime < SHORT_LIFETIME)
+                or (" 0%|" in raw and clue.short_lived and not clue.signature)  # a new progress bar
                 or (at_work and clue.catchable and not (clue.precise or clue.confirmed))
                 or (wait_is_over and clue.short_lived)
+                or (wait_is_over and clue.catchable and library_trail.same_writer(clue.line, text))
             ):
                 self._outlive(clue)
         if is_sign_of_life and not phrases.WINDS_UP.search(text):
@@ -118,15 +122,20 @@ class Survival:
             is_known_writer = bool(clue.process) or clue.rank is not None
             same_process = is_known_writer and (line.process, line.rank) == (clue.process, clue.rank)
             if not clue.traceback:
-                caller_went_on = phrases.FROM_A_COMMAND.match(clue.line) and phrases.BEGINS_WORK.match(line.text)
-                may_be_mild = clue.short_lived or clue.line.startswith("Error: ")
-                if (same_process or caller_went_on) and may_be_mild and not clue.signature:
+                if not clue.signature and _goes_on_after(clue, line, same_process):
                     self._outlive(clue)
+            elif same_process and self._was_only_quoted(clue):
+                self._note_handled(clue)
             elif clue.traceback.was_caught and clue.role == "cause" and not clue.handled:
                 # Where the line may be another process's, only a logger shows that the exception was expected.
                 went_on = not clue.precise or self.activity_since(clue) >= SHORT_LIFETIME
                 if same_process or (clue.traceback.logged_as_error and went_on):
                     self._note_handled(clue)
+
+    def _was_only_quoted(self, clue: Clue) -> bool:
+        """Return True if a worker has printed on after a whole traceback, as when it runs a model's code in a child."""
+        is_a_workers = "pid=" in clue.process and clue.kind == "python-exception"
+        return is_a_workers and self.activity_since(clue) >= SHORT_LIFETIME
 
     def _note_handled(self, clue: Clue) -> None:
         clue.handled = True
@@ -185,6 +194,18 @@ class Survival:
     def _remember(self, clue: Clue) -> None:
         if len(self._outlived_shapes) < MOST_CLUES:
             self._outlived_shapes.add(_shape(clue))
+
+
+def _goes_on_after(error: Clue, line: ParsedLine, same_process: bool) -> bool:
+    """Return True if this one ordinary line shows that an unknown error ended nothing."""
+    begins_work = bool(phrases.BEGINS_WORK.match(line.text))
+    if "command not found" in error.line:
+        return begins_work
+    if not (error.short_lived or error.line.startswith("Error: ")):
+        return False
+    among_workers = "pid=" in error.process and "pid=" in line.process  # their parent would report a death
+    logs_on = error.short_lived and bool(phrases.LOGGED_INFO.search(line.prefix + line.text))
+    return same_process or among_workers or begins_work or logs_on
 
 
 def _shape(clue: Clue) -> str:

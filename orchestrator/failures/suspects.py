@@ -34,6 +34,10 @@ _KIND_OF_SIGNAL = {
 # Any rank at either end of a connection or a collective may report these.
 _KINDS_THAT_A_WITNESS_REPORTS = (*KINDS_OF_WAITING, "cannot-connect", "collective-mismatch", "rank-mismatch")
 _KINDS_THAT_END_IN_SIGKILL = ("host-out-of-memory", "time-limit", "preempted", "node-lost")
+_KINDS_THAT_GARBAGE_BRINGS_ABOUT = (
+    *("collective-mismatch", "rank-mismatch", "nan-loss", "file-damaged", "gpu-assert", "gpu-out-of-memory"),
+    *("unused-parameters", "checkpoint-missing"),
+)
 # Raised by a peer's death as readily as by a server that is down.
 _CONNECTION_ERROR = re.compile(
     r"Connection(?:Reset|Refused|Aborted)?Error|BrokenPipeError|^EOFError|Connection reset by"
@@ -187,7 +191,8 @@ class Suspect:
         errors = [clue for clue in self.log.clues if not (clue.outlived or clue.handled or clue.doubtful)]
         if self.log.fatal_error:
             errors.append(self.log.fatal_error)
-        return all(clue.late for clue in errors) and all(death.late and death.code > 0 for death in self.deaths)
+        # Ranks lose each other as a job is cancelled, and may say so before Slurm does.
+        return all(clue.late or clue.role == "victim" for clue in errors) and all(death.late for death in self.deaths)
 
     def _clues_that_count(self) -> list[Clue]:
         """Return the clues that were not outlived, and are no after-effects of others."""
@@ -223,7 +228,7 @@ class Suspect:
             return any(each.role == "stall" for each in earlier) and not self._something_died
 
         errors_before = [each for each in earlier if not each.doubtful and each.role != "stall"]
-        may_be_garbage = clue.kind == "collective-mismatch" and clue.traceback
+        may_be_garbage = clue.traceback and clue.kind in _KINDS_THAT_GARBAGE_BRINGS_ABOUT
         if clue.rank is not None and (may_be_garbage or (clue.role == "cause" and not clue.precise)):
             # A rank whose collective has timed out goes on with a dead communicator, or with garbage for a result.
             if any(each.kind == "collective-timeout" and each.rank == clue.rank for each in errors_before):

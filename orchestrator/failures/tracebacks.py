@@ -88,21 +88,18 @@ class Tracebacks:
         traceback = self.unfinished.get((line.rank, line.process))
         return bool(traceback and traceback.clean_up and _EXCEPTION.match(line.text))
 
-    def read(self, line: ParsedLine, logged: bool) -> Traceback | bool:
-        """Return the traceback that this line ends, or else whether the line is part of one.
-
-        `logged` says that a traceback which starts here was printed by a logger, and not by a dying process.
-        """
-        result = self._read(line, logged)
+    def read(self, line: ParsedLine) -> Traceback | bool:
+        """Return the traceback that this line ends, or else whether the line is part of one."""
+        result = self._read(line)
         self._other_lines = 0 if result else self._other_lines + 1
         if self._other_lines > _LONGEST_GAP:
             self.unfinished.clear()
         return result
 
-    def _read(self, line: ParsedLine, logged: bool) -> Traceback | bool:
+    def _read(self, line: ParsedLine) -> Traceback | bool:
         writer = (line.rank, line.process)
         text = line.text
-        if self._read_heading(writer, text, logged):
+        if self._read_heading(writer, text):
             return True
         traceback = self.unfinished.get(writer) or self._continued_without_prefix(line)
         if not traceback:
@@ -132,13 +129,15 @@ class Tracebacks:
             traceback.rank = rank
         return traceback
 
-    def _read_heading(self, writer: _Writer, text: str, logged: bool) -> bool:
+    def _read_heading(self, writer: _Writer, text: str) -> bool:
         """Start a traceback if the line opens or announces one, and return whether it does."""
         ray_task = _RAY_TASK.search(text) if "ray::" in text else None
         frames_follow = TRACEBACK in text or bool(ray_task)
         chained = text.startswith(_CHAINED)
         clean_up = bool(_CLEAN_UP.match(text))
-        in_thread = text.startswith("Exception in thread") or text.endswith("Exception in ASGI application")
+        in_thread = text.startswith(("Exception in thread", "future: <Task finished")) or text.endswith(
+            "Exception in ASGI application"
+        )
         if not (frames_follow or chained or clean_up or in_thread):
             return False
 
@@ -148,7 +147,7 @@ class Tracebacks:
         traceback.chained |= chained
         traceback.original |= text.startswith("Original ")
         traceback.clean_up |= clean_up
-        traceback.survivable |= in_thread or (frames_follow and logged)
+        traceback.survivable |= in_thread
         traceback.expects_frames = frames_follow
         traceback.depth = 0
         if relayed := _RELAYED.search(text):

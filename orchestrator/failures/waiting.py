@@ -36,7 +36,8 @@ _TIMED_OUT = re.compile(r"(?i)\btime[d ]{0,2}out|TimeoutError|deadline.exceeded|
 _AT_THE_START = re.compile(r"init_process_group|rendezvous|in initialize$")
 _PEER_WENT_AWAY = re.compile(
     r"(?i)connection (?:was )?(?:closed|reset|refused|aborted|lost)|broken pipe|(?:socket|pair) clos"
-    r"|(?:read|write) error|(?:was|is) aborted|(?:remote|peer) \w* ?(?:exited|closed|died)|PROC_(?:FAILED|ABORTED)"
+    r"|(?:read|write) error|\bwritev "
+    r"|(?:was|is) aborted|(?:remote|peer) \w* ?(?:exited|closed|died)|PROC_(?:FAILED|ABORTED)"
     r"|(?:task|rank|peer)[ :]\d+ (?:is down|died|has (?:died|crashed|exited))"
 )
 _WAITED = re.compile(r"(?i)monitored ?barrier|while waiting")
@@ -46,7 +47,8 @@ _FRAME_OF_A_WAIT = re.compile(
 )
 _WAS_WAITING = re.compile(
     r"(?i)\bwait(?:ed|ing)\b|(?:\b|file)lock\b|GetTimeoutError|\bno (?:heartbeat|response|reply) from"
-    r"|\b(?:did ?n.t|never) (?:appear|arrive|respond|answer|report|check|connect|join|receive|become)|\bpeers\b"
+    r"|\b(?:did ?n.t|did not|never) (?:appear|arrive|respond|answer|report|check|connect|join|receive|become)"
+    r"|\bpeers\b|\bRPC call\b|\b(?:ranks|workers|nodes) (?:did not|failed to) (?:reach|arrive|join)"
 )
 _FOR_ITS_OWN_DATA = re.compile(r"(?i)loader|\bbatch|prefetch")  # then this rank is the one that holds up the others
 _RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after|for) [\d.]+ ?(?:s|sec\w*|min\w*)\b")

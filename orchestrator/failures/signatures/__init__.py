@@ -23,6 +23,7 @@ KEYWORDS = (
     *("invalid", "corrupt", "(): ", ".cpp:", "member: 1/", ".cc:", "set by environment", "barrier", "does not exist"),
     *("unbound variable", "not set", "is required", "couldn't", "can't", "cancelled", "ctrl-c", "enqueued", ": line "),
     *(".c:", "× ", "hangup", "sigterm", "sigint", "sighup", "was stopped", "limit exceeded", "[err]", "^c"),
+    *("ctrl+c", "time limit"),
 )
 
 SIGNATURES = (

@@ -141,7 +141,7 @@ SIGNATURES = (
     Signature(
         "time-limit",
         "cause",
-        (r"CANCELLED AT \S+ DUE TO TIME LIMIT",),
+        (r"CANCELLED AT \S+ DUE TO TIME LIMIT", r"Job \d+ has exceeded its time limit"),
         "Slurm ended the job at its time limit",
         "Ask for more time (`--time`), and resume from a checkpoint.",
     ),

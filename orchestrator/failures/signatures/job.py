@@ -23,11 +23,16 @@ ECHOES = (
             r"df: \S*/\.triton/autotune: ",  # DeepSpeed, on import
             r"pip's dependency resolver does not currently",
             r"Unable to register cu\w+ factory",  # TensorFlow, on import
-            r"wandb: (?:Network error|ERROR Error while calling)",
+            r"wandb: (?:Network error|ERROR )",  # if that ends the job, an exception follows
             r"Failed to establish connection to the \S*metrics exporter",  # Ray
             r"Engine core proc \S+ died unexpectedly, shutting down client",  # vLLM, at a normal exit too
             r"pid \d+ died, exit code: -15",  # and so is this
             r"fatal: (?:not a git repository|detected dubious ownership)",  # a logger asks for the commit
+            r"cannot find -l(?:aio|cufile)\b",  # DeepSpeed tries out its optional parts
+            r"^collect2: error",  # the linker's summary; a build that matters reports its own failure
+            r"amdgpu\.ids: No such file",  # only the GPU's marketing name is lost
+            r"cannot (?:find name for (?:group|user) ID|set terminal process group)",  # a container's shell
+            r"error: (?:Unable to create TMPDIR|Setting TMPDIR to)",  # Slurm goes on with /tmp
             r"Failed to open libibverbs",  # NCCL goes on with sockets
         ),
         "",
@@ -40,10 +45,15 @@ AFTER_EFFECTS = (
     Signature(
         "collective-mismatch",
         "symptom",
-        (r"Tried to allocate (?:more than 1EB|\d{4,}\.\d+ GiB)", r"Storage size calculation overflowed"),
-        "a collective gave this rank garbage for a size: the ranks called different collectives, or one timed out",
-        "Memory is not short. Look for calls that only some ranks make, or make in another order. "
-        "`--set env.TORCH_DISTRIBUTED_DEBUG=DETAIL` shows each rank's.",
+        (
+            r"Tried to allocate (?:more than 1EB|\d{4,}\.\d+ GiB)",
+            r"Storage size calculation overflowed",
+            r"UnpicklingError",
+            r"^EOFError",
+        ),
+        "a collective gave this rank garbage: the ranks called different collectives, or one timed out",
+        "Memory is not short, and no file is damaged. Look for calls that only some ranks make, or make in another "
+        "order. `--set env.TORCH_DISTRIBUTED_DEBUG=DETAIL` shows each rank's.",
         within=r"in (?:all_gather|gather|broadcast|scatter|recv)_object",
     ),
     Signature(
@@ -384,7 +394,7 @@ WRAPPERS = (
             rf"^[\w.]*(?:Error|Exception): (?:\S+ ){{0,6}}{_CHILD}\S* (?:\S+ ){{0,5}}"
             r"(?:failed|died|dead|exited|terminated|crashed|did not complete|SHUTDOWN)",
             r"(?:Error|Exception): .*(?:root cause|[Ss]ee .{0,30}above|non-?zero exit)",
-            r"(?:Engine\w*|CalledProcess|RayTask|Cancelled|TrainingFailed|ExecuteUserScript)Error\b",
+            r"(?:Engine\w*|CalledProcess|RayTask|Cancelled|TrainingFailed|WorkerGroup|ExecuteUserScript)Error\b",
             r"Error: (?:RPC call to \w+ timed out|cancelled)",
             r"^(?:[\w.]+\.)?(?:Base)?ExceptionGroup: ",
             r"CheckpointException ranks:",

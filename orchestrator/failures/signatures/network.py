@@ -210,6 +210,7 @@ SYMPTOMS = (
             r"[Cc]onnect to \S+<\d+> (?:failed|returned)",
             r"ocketPollConnect(?: to \S+ failed|: connect returned)",
             r"Call to connect failed",
+            r"<\d+> failed ?: (?:No route to host|Network is unreachable)",
         ),
         "the collective library could not connect to another rank's address",
         "Set NCCL_SOCKET_IFNAME on each node to an interface that the others reach (no docker or virtual one), and "
@@ -284,7 +285,11 @@ SYMPTOMS = (
     Signature(
         "cannot-connect",
         "symptom",
-        (r"Error.*No route to host", r"Failed to connect to GCS", r"ssh: (?:connect to host|Could not resolve)"),
+        (
+            r"Error(?!.*gloo.*(?:Read error|writev)).*No route to host",
+            r"Failed to connect to GCS",
+            r"ssh: (?:connect to host|Could not resolve)",
+        ),
         "could not connect: {line}",
         "Check the address, the interface and the firewall between the nodes, and that the other side runs.",
     ),
