@@ -363,7 +363,7 @@ def test_an_answer_is_told_from_a_bug_that_only_has_its_words(why_of, error, adv
 
 
 def test_a_commands_complaint_is_outlived_once_work_begins(why_of):
-    complaint = "/usr/bin/ld: cannot find -lzstd: No such file or directory"
+    complaint = "/usr/bin/tar: cache.tar: No such file or directory"
     assert why_of({"a.log": [complaint, "Loading the data"]}) is None
     assert complaint in why_of({"a.log": [complaint, "Tue Mar 4"]}).cause
 
