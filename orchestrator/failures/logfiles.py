@@ -82,6 +82,9 @@ def _pairs(files: Sequence[Path]) -> dict[Path, Path]:
         if stream := in_name or _FOLDER_OF_A_STREAM.fullmatch(file.parent.name):
             is_stdout = next(filter(None, stream.groups())).lower().startswith("o")
             (stdout if is_stdout else stderr)[_without_stream(file)] = file
+    for file in files:
+        if file.suffix == ".log" and not _STREAM.search(file.name):  # x.log beside x.err
+            stdout.setdefault(file.with_suffix(""), file)
     return {file: stderr[stem] for stem, file in stdout.items() if stem in stderr}
 
 

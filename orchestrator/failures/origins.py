@@ -41,7 +41,7 @@ _ANSWER = re.compile(
     r"|\b40[13]\W{1,3}(?:Unauthorized|Forbidden)"
 )
 _STATUS = re.compile(
-    r"(?i)(?:\bHTTP(?: Error| status)?|\bstatus(?:[ _]code)?|\b(?:error|response) code|returned error)"
+    r"(?i)(?:\bHTTP(?: Error| status)?|\bstatus(?:[ _]code)?|\b(?:error|response) code|returned error|['\"]code)"
     r"\W{1,4}([45]\d\d)\b"
 )
 _REMOTE_ADVICE = (

@@ -49,7 +49,7 @@ GIVES_UP = re.compile(
 )
 # The rest of such a line says what the program does about it.
 MAKES_DO = re.compile(
-    r"(?i)[,.;:-] +(?:so |will |now )?(?:\w+ing|use|default)\b|\b(?:will|instead|disabled|optional)\b"
+    r"(?i)[,.;:-] +(?:so |will |now )?(?:\w+ing|use|default)\b|\b(?:will|may|instead|disabled|optional)\b"
     r"|found: 0\b"
 )
 # The help that a program prints below its error, which is no sign that anything went on.
@@ -81,7 +81,10 @@ FINISHED = re.compile(
     r"|Final validation metrics"
 )
 # A batch script prints these after a failure too.
-SCRIPT_ENDED = re.compile(r"(?i)\b(?:run|job) (?:is |has )?(?:complete|finished|done|ended)")
+SCRIPT_ENDED = re.compile(
+    r"(?i)\b(?:run|job) (?:is |has )?(?:complete|finished|done|ended)"
+    r"|^\W*(?:(?:end|finish|elapsed|total|wall)[ _]?time|elapsed|duration|exit (?:code|status)|(?:ended|finished) at)\b"
+)
 # Only a program that really finished prints these.
 TRAINER_ENDED = re.compile(r"train_runtime|exits successfully|`Trainer\.fit` stopped|Avg bus bandwidth")
 # A torchrun attempt came to an end of its own: it finished, or crashed.

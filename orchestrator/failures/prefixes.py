@@ -31,6 +31,7 @@ _VARYING = re.compile(r"[^\W_]*\d[^\W_]*")
 _LIBRARY_LINE = re.compile(
     r"(?P<prefix>[\[(<].{1,80}?[\])>]:? ?|[\w.|/-]{0,30}\d ?(?:[:|]|[=>-]?>) )"
     r"(?:Last error:$|nccl[A-Z]\w+: |[\w.-]+:\d+:\d+ \[\d+\] )"
+    r"|(?!.*Error)(?P<any_prefix>.{1,80}[^\w\s.] ?)Last error:$"
 )
 _LONGEST_PREFIX = 200
 _MOST_SHAPES = 8
@@ -62,7 +63,7 @@ class Prefixes:
         if line.endswith(TRACEBACK + ":"):
             self._learn(line[end:].removesuffix(TRACEBACK + ":"))
         elif library_line := _LIBRARY_LINE.match(line, end):
-            self._learn(library_line["prefix"])
+            self._learn(library_line["prefix"] or library_line["any_prefix"])
 
         # The added space lets a prefix match on an empty line, which has lost its own to `rstrip`.
         matches = (shape.match(line + " ", end) for shape in self._learnt.values())

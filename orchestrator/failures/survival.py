@@ -78,7 +78,7 @@ class Survival:
                 self.activity += LONG_LIFETIME
         elif stepped or trained:
             self._note_step()
-        elif is_sign_of_life:
+        elif is_sign_of_life and not phrases.SCRIPT_ENDED.search(text):
             self.activity += 1
 
         at_work = self._bar_has_moved(raw) if has_bar else bool(phrases.AT_WORK.search(text))
@@ -184,7 +184,9 @@ class Survival:
         """Return True if a line such as "job finished" came too soon after the error for any work to have been done."""
         if clue.doubtful or self.activity_since(clue) > SHORT_LIFETIME or phrases.TRAINER_ENDED.search(closing_line):
             return False
-        return not clue.catchable or bool(clue.traceback and phrases.SCRIPT_ENDED.search(closing_line))
+        is_last_words = not clue.signature and not self.activity_since(clue) and not self._progress.now
+        could_be_fatal = clue.traceback or is_last_words
+        return not clue.catchable or bool(could_be_fatal and phrases.SCRIPT_ENDED.search(closing_line))
 
     def _outlive(self, clue: Clue) -> None:
         self.unwatch(clue)

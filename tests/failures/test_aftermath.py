@@ -134,5 +134,22 @@ def test_what_a_traced_script_echoes_is_no_sign_of_life(why_of):
     assert "CondaError" in why_of({"a.log": ["CondaError: run conda init", "+ echo done", "done"]}).cause
 
 
+@pytest.mark.parametrize("closing", [["Job finished at noon"], ["End time: 12:00", "Elapsed: 2 s", "Exit code: 0"]])
+def test_a_scripts_closing_lines_are_no_sign_of_life(why_of, closing):
+    error = "ERROR: the data is not staged"
+    assert error in why_of({"a.log": [error, *closing]}).cause
+    assert not why_of({"a.log": [error, *STEPS, *closing]})
+
+
+def test_any_prefix_is_learnt_from_the_librarys_last_error(why_of):
+    lines = ["ncclInternalError: Internal check failed.", "Last error:", "Too many XML nodes"]
+    assert "topology" in why_of({"a.log": ["{actor:3} " + line for line in lines]}).cause
+
+
+def test_a_log_and_its_err_are_one_node(why_of):
+    files = {"a.log": STEPS, "a.err": [watchdog(0)], "b.log": ["up"], "b.err": raised("KeyError: 'a'")}
+    assert why_of(files).node == "b"
+
+
 def test_a_few_labelled_values_are_not_hosts(why_of):
     assert why_of({"a.log": ["Node: oak", "GPUs: eight", "cp: a: Permission denied"]}).node == "a"
