@@ -12,6 +12,6 @@ def test_no_history_breaks_a_promise(first):
         play(seed)
 
 
-@pytest.mark.parametrize("seed", [105, 120, 424, 477, 2517])
+@pytest.mark.parametrize("seed", [105, 120, 424, 477, 2517, 2906])
 def test_a_history_that_once_broke_a_promise(seed):
     play(seed)

@@ -125,7 +125,7 @@ class Replicator:
         loss = self.loss
         if loss:
             self._hold_newest_sound(catalog, loss)
-        self._trim()
+        self._trim(catalog)
         total_steps = loss.total_steps if loss else None
         self.disk_warning = self._forecast.warning(catalog, self._writers, self._complete, total_steps)
         self._rotate()
@@ -174,12 +174,17 @@ class Replicator:
             self.held = to_hold.name
         self.before_nan = to_hold.name if to_hold and loss.nan_at is not None else ""
 
-    def _trim(self) -> None:
+    def _trim(self, catalog: Catalog) -> None:
         """Drop older copies for the links of a new save. That follows the hold, which may want one of them."""
-        if self._trimmed_for != self._last_recorded:
-            self._trimmed_for = self._last_recorded
-            request = MakeRoom(self._epoch, self._last_recorded, 0, is_needed=False, spared=self._copying)
-            self._pool.ask(dict.fromkeys(self._writers, request))
+        if self._trimmed_for == self._last_recorded:
+            return
+        self._trimmed_for = self._last_recorded
+        # The disks keep the last safe save, but a restart may have copied it without telling them so.
+        safe = next((each for each in self._complete if catalog.kept(each) == "copied"), None)
+        if safe:
+            self._pool.ask(dict.fromkeys(self._writers, MarkSafe(self._epoch, safe.id)))
+        request = MakeRoom(self._epoch, self._last_recorded, 0, is_needed=False, spared=self._copying)
+        self._pool.ask(dict.fromkeys(self._writers, request))
 
     def _catalog(self) -> Catalog:
         """Scan the disks. A spare that is lost goes back to waiting; a member that is lost raises NodeFailed."""
