@@ -14,6 +14,7 @@ from .logfile import LogFile
 _GLANCE_BYTES = 1 << 19  # a job with no step this near to either end of its log is taken to print none
 _MOST_BYTES = 1 << 25  # that are searched from either end, for a job that does print steps
 _FIRST_WINDOW = 16  # entries
+_FIRST_WINDOW_BYTES = 1 << 15  # in a flood of output, one entry holds hundreds of lines
 
 
 def read(log: LogFile) -> Steps:
@@ -64,6 +65,8 @@ def _opening(log: LogFile, most_bytes: int) -> tuple[list[PrintedStep], Progress
 def _closing(log: LogFile, entries: int, opening: Progress) -> list[Progress]:
     """Return the last figures, from far enough back to have each kind of figure that the opening has."""
     window = _FIRST_WINDOW
+    while window > 1 and log.offset(entries) - log.offset(max(0, entries - window)) > _FIRST_WINDOW_BYTES:
+        window //= 2
     while True:
         first = max(0, entries - window)
         tracker = Tracker()
