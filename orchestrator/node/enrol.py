@@ -15,9 +15,9 @@ from .hardware import probes
 from .lifecycle import marks
 from .protocol import Refusal
 from .protocol.loss import OnNan
-from .protocol.orders import Enrol, Standing
+from .protocol.orders import Standing
 from .protocol.pool import Outcome, Record, Result, StoredState
-from .protocol.recipes import Recipe
+from .protocol.recipes import Enrol, Recipe
 from .protocol.runs import FINAL, RESTART, Cause, Reason
 from .rpc.helper import Call
 from .runtime import login

@@ -29,9 +29,10 @@ from orchestrator.node.lifecycle.supervisor import (
     Supervisor,
     event_for,
 )
-from orchestrator.node.protocol.orders import Directory, Enrol, Order, Standing, Verb
+from orchestrator.node.protocol.orders import Directory, Order, Standing, Verb
 from orchestrator.node.protocol.pool import Beat, Fitness, Outcome
 from orchestrator.node.protocol.ranks import Stall
+from orchestrator.node.protocol.recipes import Enrol
 from orchestrator.node.protocol.runs import FINAL, NodeState, Problem, Report
 from orchestrator.node.supervise.store import DISK_PATIENCE, RunFiles
 from tests.simulation.job import Job

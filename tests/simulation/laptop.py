@@ -13,8 +13,8 @@ from orchestrator.events import Reporter
 from orchestrator.node import ranges
 from orchestrator.node.convert import to_json
 from orchestrator.node.protocol.commands import Environment
-from orchestrator.node.protocol.orders import Enrol, ListRuns
-from orchestrator.node.protocol.recipes import Part, Recipe
+from orchestrator.node.protocol.orders import ListRuns
+from orchestrator.node.protocol.recipes import Enrol, Part, Recipe
 from orchestrator.node.protocol.runs import ClaimGpus, Manifest, NodeState, Report
 from orchestrator.remote.access import Access
 from orchestrator.remote.fleet import Fleet

@@ -9,8 +9,7 @@ from ..ranges import Ranges
 from . import Question, Request
 from .commands import Container, KeptResults
 from .pool import Ending, Replacement, UserRequest
-from .recipes import Recipe
-from .runs import Cause, KnownAttempt, Manifest, Report, Ticket, Where
+from .runs import Cause, KnownAttempt, Report, Ticket, Where
 
 
 @dataclass(frozen=True)
@@ -87,20 +86,6 @@ class Standing:
     def may_go_on(self) -> bool:
         """True if another attempt could follow this one: a restart is left, or a drain or rollback needs none."""
         return self.restarts_left > 0 or self.may_roll_back or any(request.node for request in self.pending)
-
-
-@dataclass(frozen=True)
-class Enrol(Question[Optional[Standing]]):
-    """Starts the node's supervisor. It may be sent again. The reply is None where a stop mark forbids it."""
-
-    op = "enrol.enrol"
-    recipe: Recipe
-    manifest: Manifest  # for the first attempt; the node adds the members, and its part of the plan
-    pool: Ranges  # the members in rank order, and then the spares
-    size: int  # how many are members
-    restarts: int
-    master_ports: Dict[str, int]  # by role
-    missed_attempt: int = 0  # for a node that is taken back: the latest attempt that the controller knows
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, Optional, Tuple, Union
 
 from ..ranges import Ranges
+from . import Question
 from .checkpoints import Copying
 from .checks import ExpectedHardware
 from .commands import Environment
+from .orders import Standing
 from .rules import Rules
+from .runs import Manifest
 
 Command = Union[str, Tuple[str, ...]]  # shell text, or an argument vector
 
@@ -79,3 +82,17 @@ class Spec:
     required_paths: Tuple[Tuple[str, str], ...] = ()
     sifts_log: bool = False
     devices: Tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Enrol(Question[Optional[Standing]]):
+    """Starts the node's supervisor. It may be sent again. The reply is None where a stop mark forbids it."""
+
+    op = "enrol.enrol"
+    recipe: Recipe
+    manifest: Manifest  # for the first attempt; the node adds the members, and its part of the plan
+    pool: Ranges  # the members in rank order, and then the spares
+    size: int  # how many are members
+    restarts: int
+    master_ports: Dict[str, int]  # by role
+    missed_attempt: int = 0  # for a node that is taken back: the latest attempt that the controller knows

@@ -37,8 +37,9 @@ from ..lifecycle.supervisor import (
 )
 from ..protocol.checkpoints import CopierOrder
 from ..protocol.checks import ProbeNote
-from ..protocol.orders import Directory, Enrol, Order, Standing, Verb
+from ..protocol.orders import Directory, Order, Standing, Verb
 from ..protocol.pool import Fitness, Outcome, Record, StoredState
+from ..protocol.recipes import Enrol
 from ..protocol.runs import Reason
 from ..runtime import processes
 from ..threads import in_background, within

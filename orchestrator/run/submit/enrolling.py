@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import QUIET, Reporter
-from orchestrator.node.protocol.orders import Enrol, Order, Poll, Standing, Verb
+from orchestrator.node.protocol.orders import Order, Poll, Standing, Verb
+from orchestrator.node.protocol.recipes import Enrol
 from orchestrator.node.protocol.runs import RESTART, Where
 from orchestrator.plan.model import Plan
 from orchestrator.remote import images

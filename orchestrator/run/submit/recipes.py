@@ -10,8 +10,7 @@ from orchestrator.hardware.survey import Survey
 from orchestrator.node import ranges
 from orchestrator.node.convert import to_json
 from orchestrator.node.protocol.checks import ExpectedHardware
-from orchestrator.node.protocol.orders import Enrol
-from orchestrator.node.protocol.recipes import Part, Recipe
+from orchestrator.node.protocol.recipes import Enrol, Part, Recipe
 from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.protocol.runs import Manifest
 from orchestrator.plan.model import NodePlan
