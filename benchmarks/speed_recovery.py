@@ -28,7 +28,8 @@ def _shaped(bench):
 
 def copy(bench):
     """A large file to many hosts against one, with every link shaped to one rate."""
-    cluster, size = _shaped(bench), bench.sizes.big_file
+    cluster = _shaped(bench)
+    size = bench.sizes.big_file
     sizes = {"orch": size, "rsync": size // RSYNC_SHARE}
     for tool, nbytes in sizes.items():  # never in this process, whose peak memory its children would report as theirs
         cluster.run(["sh", "-c", f"head -c {nbytes} /dev/urandom >{tool}"]).expect()

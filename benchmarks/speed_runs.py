@@ -42,7 +42,8 @@ def store_runs(cluster, inventory, count):
     cluster.orch("up", inventory, "--", LOG).expect()
     cluster.orch("up", inventory, "--", f"{LOG}; exit 1").expect(1)
     failed, succeeded = (each["run"] for each in cluster.orch("runs", "--json").expect().json()["runs"])
-    failed_ages, succeeded_ages = {}, {}
+    failed_ages = {}
+    succeeded_ages = {}
     for number in range(count - 2):
         ages = succeeded_ages if number % FAILS_EVERY else failed_ages
         ages[f"{number:08x}"] = 60 * (number + 1)

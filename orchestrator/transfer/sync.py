@@ -147,7 +147,8 @@ def brings(job: Job, path: str) -> bool:
 
 def _admit(found: dict[str, Found], new: Found) -> None:
     """Add an entry to those found. Raises InputError if it is unreadable, clashes, or is one too many."""
-    place, entry = new.place, new.entry
+    place = new.place
+    entry = new.entry
     if entry.kind == trees.FILE and not new.digest and not os.access(place, os.R_OK):
         raise InputError(f"job.sync: {place} cannot be read", "Change its mode, or list it in .gitignore.")
     if earlier := found.get(entry.path):

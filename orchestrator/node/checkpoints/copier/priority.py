@@ -13,7 +13,7 @@ _WORTH_GIVING_WAY = 64 << 20  # bytes; a smaller copy is over within a step or t
 
 
 def give_way(nbytes: int) -> None:
-    """Before a copy of so many bytes, lower the priority of the calling thread, and of those that it starts.
+    """Lower the priority of the calling thread, and of those that it starts, before a copy of so many bytes.
 
     With autogroups, Linux shares the cores among sessions first, and a nice value counts only within one (sched(7)).
     The job has a session of its own. So the copier takes one too, and gives the nice value to that whole session.
