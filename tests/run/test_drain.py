@@ -129,25 +129,6 @@ def test_when_a_node_shuts_down_a_spare_goes_on_from_what_the_job_saved_then(mak
     wait_for(lambda: not cluster[node].processes(), what="everything of the run to leave the node")
 
 
-def test_a_save_that_a_shutdown_has_begun_is_not_cut_off_by_a_supervisor_that_hears_of_it_late(make_cluster):
-    cluster = make_cluster(1)
-    host = cluster[0]
-    command = "trap 'sleep 3 && touch saved; exit 0' TERM; touch up; while :; do sleep 0.1 || :; done"
-    cluster.orch("up", "-d", with_spares(cluster, 0, command=command, stop_grace=20)).expect()
-    wait_for((host.home / "up").exists, what="the job")
-    everything = host.processes()
-    (supervisor,) = [process.pid for process in everything if process.name == "orch-supervisor"]
-    os.kill(supervisor, signal.SIGSTOP)
-    for process in everything:
-        with suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGTERM)
-    wait_for(lambda: any(process.command == "sleep 3" for process in host.processes()), what="the save to begin")
-    os.kill(supervisor, signal.SIGCONT)
-
-    wait_for(lambda: not host.processes(), what="everything of the run to leave the node")
-    assert (host.home / "saved").exists()
-
-
 def test_a_job_that_exits_with_0_while_systemd_stops_the_node_has_not_succeeded(make_cluster):
     cluster = make_cluster(2)
     cluster["gpu02"].program("systemctl", "echo stopping; exit 1")

@@ -302,11 +302,6 @@ def start_time(pid: int) -> int | None:
     return int(fields[_START_TIME]) if fields else None
 
 
-def age(pid: int) -> float:
-    """Returns for how many seconds a process has lived. One that has gone counts as old as the boot."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - (start_time(pid) or 0) / os.sysconf("SC_CLK_TCK")
-
-
 def children(pid: int) -> list[int]:
     """Returns the children of all of a process's threads."""
     if not os.path.exists("/proc/thread-self/children"):  # a kernel option; with it there is no need to read all

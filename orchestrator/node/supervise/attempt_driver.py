@@ -233,10 +233,6 @@ class AttemptDriver:
         elif action in _SIGNALS:
             self._job.signal(_SIGNALS[action])
 
-    def note_shutdown(self) -> None:
-        if self._job:
-            self._job.is_node_shutting_down = True
-
     def tick(self) -> float:
         """Return the seconds until this driver must be looked at again."""
         if not self._job or Happened.EMPTIED in self._reported:

@@ -162,8 +162,6 @@ class SupervisorDriver:
         # A shutdown sends TERM to the job too, which may exit with 0. So the machine must hear of the shutdown first.
         if self._has_unseen_term:
             self._has_unseen_term = False
-            if self._attempt:
-                self._attempt.note_shutdown()
             self._feed(Signal.TERMINATED)
         if self._attempt:
             self._attempt.look()

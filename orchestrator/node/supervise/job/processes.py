@@ -28,7 +28,6 @@ _PAUSE_AFTER_SMALL_READ = 0.001
 _MOST_READS_TO_DRAIN = 64  # of each pipe, since a process that is left may never stop writing
 _SWEEP_EVERY = 0.1
 _ASK_ENGINE_EVERY = 0.5
-_SHUTDOWN_SEEN_WITHIN = 2.0  # seconds after its TERM, on a busy node
 _LAUNCHER_PATIENCE = 3.0  # after TERM and its last rank, for torchrun to print its summary
 
 
@@ -49,7 +48,6 @@ class JobProcesses:
         self.ranks: tuple[int, ...] = ()  # those that have pipes of their own, in the order of their streams
         self.kept_results: KeptResults | None = None
         self.is_saving = False  # from `ask_to_save` until all that it has signalled have ended
-        self.is_node_shutting_down = False
 
         self._loop = loop
         self._shell = shell
@@ -122,13 +120,9 @@ class JobProcesses:
 
     def ask_to_save(self) -> None:
         """Send TERM to the processes that may save on it, and to no others."""
-        described = processes.describe(self.pids())
-        found = savers.find(described, list(self._rank_pids.values()))
-        # A shutdown has sent its own TERM. So a shell's newest children are its trap's, and are saving already.
-        children = [each.pid for each in described if each.parent in found.pids and self.is_node_shutting_down]
-        at_work = [pid for pid in children if processes.age(pid) < _SHUTDOWN_SEEN_WITHIN]
+        found = savers.find(processes.describe(self.pids()), list(self._rank_pids.values()))
         processes.send(found.shells, SIGSTOP)
-        self._terminate([pid for pid in found.pids if pid not in at_work])
+        self._terminate(found.pids)
         self._savers = found.pids
         self.is_saving = bool(found.pids)
         self._next_sweep = time.monotonic() + _SWEEP_EVERY
