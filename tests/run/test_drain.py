@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.namespaces, pytest.mark.slow]
 JOB = """
 save() { mkdir -p out/ck-$1; echo $1 >out/ck-$1/part-$NODE_RANK; touch out/ck-$1/done; }
 [ -z "$ORCH_CHECKPOINT" ] || { cp $ORCH_CHECKPOINT/part-$NODE_RANK resumed; exec sleep 600; }
-[ -z "$SAVES_ON_TERM" ] || trap 'save 9; exit 0' TERM
+[ -z "$SAVES_ON_TERM" ] || trap '[ ! -e is-slow ] || sleep 3; save 9; exit 0' TERM
 save 1
 until [ -e save-now ]; do sleep 0.1 || :; done
 save 5
@@ -121,6 +121,8 @@ def test_when_a_node_shuts_down_a_spare_goes_on_from_what_the_job_saved_then(mak
     cluster = make_cluster(3)
     start(cluster, saves_on_term=True, restarts=1)
     close_the_laptop(cluster)
+    other = {"gpu01": "gpu02", "gpu02": "gpu01"}[node]
+    cluster[other].write("is-slow", "")  # so the save is complete only after this node's job has ended
     for process in cluster[node].processes():
         with suppress(ProcessLookupError):
             os.kill(process.pid, signal.SIGTERM)

@@ -226,8 +226,10 @@ class Copier:
             self._replication.finish()
         began = time.monotonic()
         while time.monotonic() - max(began, self._pool.last_asked) < _HAND_OVER_PATIENCE:
-            if self._is_dismissed.wait(0.1) or self._pool.claimed_epoch > self._job_epoch:
+            if self._is_dismissed.wait(0.5) or self._pool.claimed_epoch > self._job_epoch:
                 return
+            if self._replication and time.monotonic() - began < _HAND_OVER_PATIENCE:
+                self._replication.finish()  # another rank may have completed the save only now
 
     def _dismiss(self, node: str) -> None:
         """Tell another node's copier that it may exit."""
