@@ -9,7 +9,6 @@ from orchestrator import hosts
 from orchestrator.failures.model import Verdict
 from orchestrator.inventory.model import Job
 from orchestrator.node.progress import Progress
-from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.secrets import MASK, looks_like_token, looks_secret
 from orchestrator.plan.model import Plan
 from orchestrator.report import axes, charts, curves, excerpts
@@ -158,7 +157,7 @@ def _nodes(attempt: Attempt) -> str:
     if not attempt.run.cluster.job.roles:
         return hosts.fold(attempt.names)
     by_role = attempt.run.roles.split(attempt.names)
-    return "; ".join(f"{role}: {hosts.fold(map(machine_of, names))}" for role, names in by_role.items())
+    return "; ".join(f"{role}: {hosts.fold_machines(names)}" for role, names in by_role.items())
 
 
 def _spans(attempt: Attempt, verdict: Verdict | None, at_the_latest: float) -> list[charts.Span]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.cli.views.console import Verbatim, grouped, is_terminal, paint, section, width, wrapped
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold, fold_machines
 from orchestrator.inventory.model import Cluster, Job, Role
 from orchestrator.node.protocol.roles import machine_of
 from orchestrator.plan.model import Plan
@@ -25,13 +25,13 @@ def lines(cluster: Cluster, plan: Plan) -> Iterator[str]:
     for role, own in plan.by_role().items():
         yield ""
         if cluster.job.roles:
-            yield paint(f"Role {role}: {_size(own)}, on {fold(machine_of(node.name) for node in own.nodes)}", "bold")
+            yield paint(f"Role {role}: {_size(own)}, on {fold_machines(node.name for node in own.nodes)}", "bold")
             yield from _order_of_start(cluster.job.roles[role])
         yield from _of_role(cluster.job.for_role(role), own)
     yield from section("HCA ports left out", _left_out(plan))
     yield from section("Networks not chosen", _rejected(plan))
     if cluster.spares:
-        yield from section("Spares", [f"  {paint(fold({machine_of(node.name) for node in cluster.spares}))}"])
+        yield from section("Spares", [f"  {paint(fold_machines(node.name for node in cluster.spares))}"])
 
 
 def _size(plan: Plan) -> str:

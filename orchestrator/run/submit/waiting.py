@@ -12,9 +12,8 @@ from dataclasses import replace
 from orchestrator.errors import NodeError, NotReady
 from orchestrator.events import Reporter
 from orchestrator.hardware.survey import try_gather
-from orchestrator.hosts import fold
+from orchestrator.hosts import fold, fold_machines
 from orchestrator.node.lifecycle import marks
-from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.protocol.runs import ClaimGpus, LeaveLine, Occupancy, StandInLine, Ticket
 from orchestrator.plan import shared_gpus
 from orchestrator.plan.settings import Member
@@ -255,7 +254,7 @@ class Wait:
         blocked = sharing.in_the_way(wants[0], waited_on, seen)
         ports = sharing.ports_in_the_way(wants, waited_on, seen)
         if ports and not blocked:
-            machines = fold({machine_of(name) for name in ports})
+            machines = fold_machines(ports)
             return f"port {min(ports.values())} on {machines}, which another run's service has"
         holders = dict.fromkeys(run for held, _ in blocked.values() for run in held)
         earlier = dict.fromkeys(run for _, ahead in blocked.values() for run in ahead)
