@@ -411,7 +411,9 @@ class Suspect:
         if death.code == _SIGABRT and fatal and not fatal.short_lived:
             detail = f"{name} after: {fatal.line.strip()}"
         signature = BY_SENDER.get(death.sender) or BY_SIGNAL.get(name)
-        return Candidate(weight, kind, detail, evidence, death.time, rank, signature=signature, sender=death.sender)
+        return Candidate(
+            weight, kind, detail, evidence, time=death.time, rank=rank, signature=signature, sender=death.sender
+        )
 
     def _from_exit_code(self, death: Death, rank: int | None, error_lines: list[str]) -> Candidate:
         report = [death.line] if death.line else []

@@ -256,7 +256,8 @@ def test_an_earlier_attempts_watcher_changes_nothing(disks):
 
 
 def test_this_machine_shows_renames_and_open_files(tmp_path):
-    series, top = Series(str(tmp_path), "", "step-*"), str(tmp_path / "step-1")
+    series = Series(str(tmp_path), "", "step-*")
+    top = str(tmp_path / "step-1")
     with open(top, "w") as file:
         files = listing.files_under(series, top)
         assert listing.is_being_written(top, files) and not listing.was_renamed(top, files)

@@ -74,7 +74,8 @@ def test_streams_grow_with_the_copy_and_the_machine(monkeypatch, cores, mebibyte
 def test_a_hash_on_another_core_is_the_same(monkeypatch):
     monkeypatch.setattr(hashing, "_HAS_SPARE_CORE", True)
     monkeypatch.setattr(hashing, "_WORTH_A_THREAD", 10_000)
-    running, plain = hashing.RunningHash(), hashlib.sha256()
+    running = hashing.RunningHash()
+    plain = hashlib.sha256()
     for number in range(40):
         block = os.urandom(4000)
         running.update(block)
