@@ -134,11 +134,17 @@ class JobProcesses:
             self._next_look_at_launchers = time.monotonic()
             self._is_killed = number == SIGKILL
             self._next_sweep = time.monotonic() + _SWEEP_EVERY
+        if number != SIGTERM:
+            self._send_to_all(number)
+            return
+        # While all are suspended, none can start a child that TERM would miss. And what a handler of TERM starts
+        # afterwards, such as a last save, is left alone.
+        self._send_to_all(SIGSTOP)
+        self._terminate(self.pids())
+
+    def _send_to_all(self, number: Signals) -> None:
         for _ in range(2):  # the second round gets whatever was forked during the first
-            if number == SIGTERM:
-                self._terminate(self.pids())
-            else:
-                processes.send(self.pids(), number)
+            processes.send(self.pids(), number)
 
     def tick(self) -> float:
         """Do the signalling that is due. Returns the seconds until the next tick is needed."""
@@ -175,7 +181,8 @@ class JobProcesses:
         fresh = [pid for pid in pids if pid not in self._terminated]
         self._terminated.update(fresh)
         processes.send(fresh, SIGTERM)
-        processes.send(fresh, SIGCONT)  # a stopped process cannot handle TERM
+        # A suspended process cannot handle TERM. Children go on first, so that no parent finds its child suspended.
+        processes.send(reversed(pids), SIGCONT)
 
     # Output.
 
