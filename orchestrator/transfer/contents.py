@@ -14,12 +14,11 @@ from orchestrator.errors import OrchError
 from orchestrator.node.files import trees
 from orchestrator.node.files.outlines import Outlines
 from orchestrator.node.files.removal import remove_all
+from orchestrator.node.files.versions import version_of
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 _LOCK_WAIT = 30.0  # seconds
 _COLLECT_LOCK_WAIT = 2.0
-_FINE_TICK = 0.02  # seconds between two times that a file system can tell apart
-_COARSE_TICK = 2.0  # the same, where it keeps no fractions of a second
 
 
 def folder() -> Path:
@@ -157,16 +156,3 @@ class Digests:
         with suppress(OSError):  # it only saves time
             if self._changed:
                 files.write_record(self._path, {key: row for key, row in self._known.items() if os.path.lexists(key)})
-
-
-def has_just_changed(ctime_ns: int) -> bool:
-    """True for a file that was written so lately that another write might leave no trace in its times."""
-    tick = _FINE_TICK if ctime_ns % 10**9 else _COARSE_TICK
-    return time.time() - ctime_ns / 1e9 <= tick
-
-
-def version_of(status: os.stat_result | trees.Status) -> str:
-    """Return a text that changes whenever the file does, or nothing if it just has. Call it before the file is read."""
-    if has_just_changed(status.st_ctime_ns):
-        return ""
-    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

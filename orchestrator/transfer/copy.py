@@ -14,6 +14,7 @@ from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
 from orchestrator.transfer import dangling, held_back
 from orchestrator.transfer.delivery import Written, deliver
+from orchestrator.transfer.receipts import Originals
 from orchestrator.transfer.relay import Addresses, Source
 
 
@@ -68,7 +69,9 @@ def copy(
     folders = dict.fromkeys(fleet.sessions, (destination,))
     aside_folder = aside.new_folder(os.urandom(4).hex())
     with reporter.phase("Copying"):
-        written = deliver(fleet, source, folders, addresses, reporter, aside=aside_folder)
+        listed = zip(source.entries, source.places, strict=True)
+        originals = Originals(source.node, {entry.path: place for entry, place in listed if entry.kind == trees.FILE})
+        written = deliver(fleet, source, folders, addresses, reporter, aside=aside_folder, originals=originals)
 
     def account(session: Session) -> Copied:
         result = written.results[session.name]

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from orchestrator.node.protocol.files import ClaimFolder, CompareFiles, Differen
 from orchestrator.remote.conversation import Conversation
 from orchestrator.remote.fleet import Fleet, Outcomes
 from orchestrator.remote.session import Session
+from orchestrator.transfer.receipts import Location, Originals, Receipts
 from orchestrator.transfer.relay import AT_ONCE, Addresses, Relay, Share, Source
 
 
@@ -32,13 +33,18 @@ def deliver(
     addresses: Addresses,
     reporter: Reporter,
     aside: str = "",
+    originals: Originals | None = None,
 ) -> Outcomes[Written]:
     """Copy what each node's folder lacks of the source. A node whose folder another one wrote gets an empty result.
 
     Nothing is written anywhere until every node has compared its files without refusing. With `aside`, a path below
-    the folder, each node keeps the files there that are replaced.
+    the folder, each node keeps the files there that are replaced. With `originals`, contents decide what is lacking.
+    Without, sizes and times do, which is enough only in orch's own folders, where a name stands for one content.
     """
     compared = _compare_once_per_folder(fleet, source, folders)
+    receipts = _receipts(fleet, compared.results, folders, originals) if originals else {}
+    if receipts and not compared.errors:
+        compared = _compare_contents(fleet, source, compared.results, receipts)
     if compared.errors:
         return Outcomes({}, compared.errors)
 
@@ -47,6 +53,8 @@ def deliver(
         for name, differences in compared.results.items()
     }
     sent = Relay(fleet.only(shares), source, shares, reporter).run(addresses)
+    if receipts:
+        _keep_receipts(fleet.only(sent.results), source, compared.results, receipts)
 
     results = {name: Written() for name in fleet.sessions if name not in sent.errors}
     for name, differences in compared.results.items():
@@ -95,3 +103,47 @@ def _compare_once_per_folder(fleet: Fleet, source: Source, folders: Mapping[str,
     writers = fleet.only(name for name, is_first in claimed.results.items() if is_first)
     compared = writers.each(compare)
     return Outcomes(compared.results, claimed.errors | compared.errors)
+
+
+def _receipts(
+    fleet: Fleet, writers: Collection[str], folders: Mapping[str, Folder], originals: Originals
+) -> dict[str, Receipts]:
+    """Return each writer's receipts. A folder that all nodes share belongs to them all, as any may write it next."""
+    receipts = {}
+    for name in writers:
+        owner = name if len(writers) > 1 else " ".join(sorted(fleet.sessions))
+        receipts[name] = Receipts(originals, Location(fleet[name], folders[name]), owner)
+    return receipts
+
+
+def _compare_contents(
+    fleet: Fleet, source: Source, by_looks: Mapping[str, Differences], receipts: Mapping[str, Receipts]
+) -> Outcomes[Differences]:
+    """Add to each writer's differences the files that have the source's size and time, but another content."""
+    turns = threading.Semaphore(AT_ONCE)
+    files = {entry.path: index for index, entry in enumerate(source.entries) if entry.kind == trees.FILE}
+
+    def compare(session: Session) -> Differences:
+        differences = by_looks[session.name]
+        with turns:
+            lacking = set(differences.send)
+            alike = [path for path, index in files.items() if index not in lacking]
+            stale = {files[path] for path in receipts[session.name].stale(alike)}
+            adjust = [index for index in differences.adjust if index not in stale]
+            return Differences(send=sorted(lacking | stale), adjust=adjust, kept=differences.kept)
+
+    return fleet.only(by_looks).each(compare)
+
+
+def _keep_receipts(
+    writers: Fleet, source: Source, done: Mapping[str, Differences], receipts: Mapping[str, Receipts]
+) -> None:
+    turns = threading.Semaphore(AT_ONCE)
+
+    def keep(session: Session) -> None:
+        differences = done[session.name]
+        with turns:
+            touched = [source.entries[index] for index in (*differences.send, *differences.adjust)]
+            receipts[session.name].note_written([entry.path for entry in touched if entry.kind == trees.FILE])
+
+    writers.each(keep)

@@ -23,6 +23,7 @@ from orchestrator.transfer import merge
 from orchestrator.transfer.direct import read_from
 from orchestrator.transfer.merge import Listing
 from orchestrator.transfer.provenance import Provenance
+from orchestrator.transfer.receipts import Location, Originals, Receipts
 from orchestrator.transfer.relay import AT_ONCE
 
 
@@ -183,7 +184,9 @@ def _make_way(folder: Path, arriving: set[str], asked: str, run: str | None, asi
 
 def _receive(session: Session, listing: Listing, folder: Path, aside: Aside, progress: CopyProgress) -> Fetched:
     """Copies into the folder what it lacks of the listing."""
-    wanted = [(place, entry) for place, entry in listing.entries if not _have(folder, entry)]
+    originals = Originals(session, {entry.path: place for place, entry in listing.entries if entry.kind == trees.FILE})
+    receipts = Receipts(originals, Location(None, (str(folder.resolve()),)), owner=session.name)
+    wanted = _lacking(listing, folder, receipts)
     places = [place for place, entry in wanted if entry.kind == trees.FILE]
     files = [entry for _, entry in wanted if entry.kind == trees.FILE]
     total = sum(entry.size for entry in files)
@@ -199,6 +202,7 @@ def _receive(session: Session, listing: Listing, folder: Path, aside: Aside, pro
             done = writer.write(files, pieces, blob)
             nbytes += done
             progress.add(done=done)
+    receipts.note_written(sorted({entry.path for entry in files}.difference(failed)))
     return Fetched(
         folder=folder,
         files=len(listing.arriving()) - len(failed),
@@ -211,7 +215,14 @@ def _receive(session: Session, listing: Listing, folder: Path, aside: Aside, pro
     )
 
 
-def _have(folder: Path, entry: Entry) -> bool:
+def _lacking(listing: Listing, folder: Path, receipts: Receipts) -> list[tuple[str, Entry]]:
+    """Returns the entries that the folder does not have, or has with another content."""
+    alike = {entry.path: entry for _, entry in listing.entries if _looks_alike(folder, entry)}
+    stale = receipts.stale([path for path, entry in alike.items() if entry.kind == trees.FILE])
+    return [(place, entry) for place, entry in listing.entries if entry.path not in alike or entry.path in stale]
+
+
+def _looks_alike(folder: Path, entry: Entry) -> bool:
     with suppress(OSError):
         return trees.describe(str(folder / entry.path), entry.path) == entry
     return False

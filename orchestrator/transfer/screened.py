@@ -10,13 +10,13 @@ from pathlib import Path
 
 from orchestrator import files
 from orchestrator.node import private
-from orchestrator.node.files import long_json, trees
+from orchestrator.node.files import long_json, trees, versions
 from orchestrator.transfer import contents
 
 
 def key_of(place: str, status: trees.Status) -> str:
     """Name this version of the file. The place counts, as it can make a file private. Empty for one just written."""
-    version = contents.version_of(status)
+    version = versions.version_of(status)
     return f"{version}:{zlib.crc32(os.fsencode(place)):x}" if version else ""
 
 

@@ -13,8 +13,7 @@ from orchestrator import files
 from orchestrator.errors import InputError
 from orchestrator.events import Reporter
 from orchestrator.inventory.model import Job
-from orchestrator.node.files import trees
-from orchestrator.transfer import contents
+from orchestrator.node.files import trees, versions
 
 if TYPE_CHECKING:
     from orchestrator.transfer.gitignore import Ignored
@@ -166,7 +165,7 @@ def _batch(origin: int, place_start: str, path_start: str, statuses: dict[str, o
         elif status.st_ctime_ns > newest_ns:
             newest_ns = status.st_ctime_ns
     digest = sha256(marshal.dumps((origin, path_start, facts), trees.PLAIN_MARSHAL)).hexdigest()
-    return Batch(origin, place_start, path_start, fields, "" if contents.has_just_changed(newest_ns) else digest)
+    return Batch(origin, place_start, path_start, fields, "" if versions.has_just_changed(newest_ns) else digest)
 
 
 def fingerprint(found: Walk) -> str:

@@ -12,7 +12,7 @@ from orchestrator.errors import NotReady
 from orchestrator.inventory.model import Node
 from orchestrator.node import private
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import ledger, long_json, packs
+from orchestrator.node.files import ledger, long_json, packs, versions
 from orchestrator.node.files.removal import remove_all
 from orchestrator.node.protocol.files import Entry, EntryKind
 from orchestrator.node.protocol.snapshots import CollectCache, Item, Pack
@@ -29,7 +29,7 @@ def project(tmp_path, monkeypatch):
     """A project whose files are packed about eight together, and can be remembered as soon as they are written."""
     monkeypatch.setattr(storing, "_WORTH_PACKING", 20)
     monkeypatch.setattr(storing, "_FILES_IN_A_PACK", 8)
-    monkeypatch.setattr(contents, "_FINE_TICK", -1)
+    monkeypatch.setattr(versions, "_FINE_TICK", -1)
     return plant(tmp_path / "project", FILES)
 
 
@@ -268,7 +268,7 @@ def test_a_named_key_that_becomes_the_login_is_held_back_from_an_unchanged_proje
 
 
 def test_a_project_that_was_written_just_now_is_not_remembered(project, monkeypatch):
-    monkeypatch.setattr(contents, "_FINE_TICK", 3600)
+    monkeypatch.setattr(versions, "_FINE_TICK", 3600)
     snapshot.take(job(project), nodes=())
     assert not list((contents.folder().parent / "digests").glob("*-last-*"))
 

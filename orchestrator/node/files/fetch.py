@@ -58,15 +58,20 @@ def _sources(workdir: str | None, path: str) -> list[str]:
 
 
 def digests(call: Call, request: HashFiles) -> list[str | None]:
-    hashed: list[str | None] = []
+    folder = trees.absolute(*request.folder)
+    hashed = []
     for place in request.places:
         if call.cancelled.is_set():
             break
-        try:
-            hashed.append(trees.digest(place))
-        except OSError:
-            hashed.append(None)
+        hashed.append(digest_if_readable(folder, place))
     return hashed
+
+
+def digest_if_readable(folder: str, place: str) -> str | None:
+    try:
+        return trees.digest(os.path.join(folder, place))
+    except OSError:
+        return None
 
 
 def send(call: Call, request: SendFiles) -> None:

@@ -53,6 +53,16 @@ class HashFiles(Question[List[Optional[str]]]):
 
     op = "files.fetch.digests"
     places: List[str]
+    folder: Folder = ()  # where relative places start
+
+
+@dataclass(frozen=True)
+class ReadVersions(Question[List[str]]):
+    """Asks for a text for each file that changes whenever the file does. It is empty where there is no such text."""
+
+    op = "files.versions.read"
+    places: List[str]
+    folder: Folder = ()  # where relative places start
 
 
 @dataclass(frozen=True)
