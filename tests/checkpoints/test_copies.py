@@ -75,7 +75,8 @@ def zero_shard(state):
         ({"ds_config": {"zero_optimization": {"stage": 2}}}, False),
         ({"ds_config": {"zero_optimization": {"elastic_checkpoint": False, "overlap_comm": True}}}, False),
         ({"ds_config": {"zero_optimization": {"elastic_checkpoint": True}}}, True),
-        ({"ds_config": "ds.json", "optimizer_state_dict": {"base_optimizer_state_step": 1}}, True),
+        ({"ds_config": "ds.json", "optimizer_state_dict": {"base_optimizer_state": [{}]}}, True),
+        ({"ds_config": "ds.json", "optimizer_state_dict": {"base_optimizer_state": {"state": {}}}}, False),
     ],
 )
 def test_a_rank_gets_the_other_optimizer_shards_only_if_it_will_read_them(disks, state, travels):

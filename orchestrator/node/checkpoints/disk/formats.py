@@ -15,8 +15,9 @@ from ...protocol.checkpoints import FileInfo
 
 _LONGEST_HEADER = 100_000_000  # of a safetensors file, by its specification
 _ZIP_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".npz", ".keras", ".zip")
-# In a pickle: the key of DeepSpeed's setting, its memo and True; or a key that only such a shard has.
-_ELASTIC = re.compile(rb"elastic_checkpoint(q.|r.{4}|\x94)?\x88|base_optimizer_state_step", re.DOTALL)
+_MEMO = rb"(q.|r.{4}|\x94)?"  # in a pickle, this may follow a key
+# DeepSpeed's setting is True; or, for a shard without the configuration, the optimizer's state is a list and no dict.
+_ELASTIC = re.compile(rb"elastic_checkpoint%b\x88|base_optimizer_state%b\]" % (_MEMO, _MEMO), re.DOTALL)
 
 
 @lru_cache(maxsize=4096)
