@@ -8,7 +8,7 @@ from orchestrator.node.checkpoints import restore
 from orchestrator.node.checkpoints.chooser.choice import Criteria
 from orchestrator.node.checkpoints.manifests import names
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import Scan
+from orchestrator.node.protocol.checkpoints import Scan, StoreManifest
 from orchestrator.node.protocol.loss import Loss
 from tests.checkpoints.cluster import SECOND
 
@@ -138,6 +138,26 @@ def test_a_save_is_kept_once_one_scan_has_seen_it_finished(disks, monkeypatch):
     trainer.train(30, finite=False)
     assert roll_back(cluster, trainer.loss) == "step-20"
     assert cluster.contents("b", "step-20") == {"w": b"a20", "done": b"", "shard": b"b20"}
+
+
+def test_a_copy_that_goes_on_between_the_links_and_the_hold_leaves_the_new_save(disks, monkeypatch):
+    cluster = disks()
+    trainer = Trainer(cluster)
+    trainer.train(10, 20)
+    trainer.train(30, logs=False, copies=False)
+    ask = cluster.ask
+
+    def copy_once_it_is_stored(requests):
+        answers = ask(requests)
+        if any(isinstance(each, StoreManifest) for each in requests.values()):
+            monkeypatch.setattr(cluster, "ask", ask)
+            cluster.replicator.replicate()
+        return answers
+
+    monkeypatch.setattr(cluster, "ask", copy_once_it_is_stored)
+    trainer.train(40, copies=False)
+    trainer.train(50, finite=False, copies=False)
+    assert roll_back(cluster, trainer.loss) == "step-40", cluster.resumption.notes
 
 
 def test_a_save_that_is_still_open_leaves_no_links(disks):

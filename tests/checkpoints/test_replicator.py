@@ -327,6 +327,8 @@ def test_a_save_is_pinned_copied_and_settled():
     job = Job("ab")
     job.record(a=writer_of(SAVE)).replicate()
     assert [each for each in job.asked if not isinstance(each[1], Scan)] == [
+        ("a", MakeRoom(10, SAVE.id, 0, is_needed=False)),
+        ("b", MakeRoom(10, SAVE.id, 0, is_needed=False)),
         ("a", StoreManifest(10, SAVE)),
         ("b", StoreManifest(10, SAVE)),
         ("a", Pin(10, SAVE.id, 0, may_copy=True)),

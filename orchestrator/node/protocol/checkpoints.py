@@ -245,7 +245,6 @@ class Pin:
     id: str
     rank: int
     may_copy: bool  # where the disk has no hard links
-    spared: str = ""  # see `MakeRoom`
 
 
 @dataclass(frozen=True)

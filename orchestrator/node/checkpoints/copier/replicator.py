@@ -91,7 +91,6 @@ class Replicator:
         self._sound: Manifest | None = None  # the newest save that is known to be sound, and can still be had
         self._last_sound_copied: tuple[str, int] | None = None  # or tried to; a disk may lack room
         self._copying = ""  # the id of the save that is being copied, or was last
-        self._last_recorded = ""  # a save's id; its links take no room while the job has it
         self._trimmed_for = ""  # the id of the last save for which older ones have made way
         self._forecast = DiskForecast()
 
@@ -144,8 +143,6 @@ class Replicator:
             if not self._first_save and (not latest.flaw or latest.flaw.is_unconfirmed):
                 self._first_save = latest.manifest
             if self._needs_recording(catalog, latest) and self._store(catalog, latest.manifest):
-                if not findings.has_recorded:
-                    self._last_recorded = latest.manifest.id
                 findings.has_recorded = True
             elif latest.flaw and latest.manifest.parts and not findings.complete_ids:
                 findings.flaws.append(f"{name}: {latest.flaw.reason}")
@@ -176,14 +173,15 @@ class Replicator:
 
     def _trim(self, catalog: Catalog) -> None:
         """Drop older copies for the links of a new save. That follows the hold, which may want one of them."""
-        if self._trimmed_for == self._last_recorded:
+        newest = self._complete[0] if self._complete else None
+        if not newest or newest.epoch != self._epoch or newest.id == self._trimmed_for:
             return
-        self._trimmed_for = self._last_recorded
+        self._trimmed_for = newest.id
         # The disks keep the last safe save, but a restart may have copied it without telling them so.
         safe = next((each for each in self._complete if catalog.kept(each) == "copied"), None)
         if safe:
             self._pool.ask(dict.fromkeys(self._writers, MarkSafe(self._epoch, safe.id)))
-        request = MakeRoom(self._epoch, self._last_recorded, 0, is_needed=False, spared=self._copying)
+        request = MakeRoom(self._epoch, newest.id, 0, is_needed=False, spared=self._copying)
         self._pool.ask(dict.fromkeys(self._writers, request))
 
     def _catalog(self) -> Catalog:
@@ -373,7 +371,7 @@ class Replicator:
         self._copying = manifest.id
         self._pool.ask(dict.fromkeys(disks, StoreManifest(self._epoch, manifest)))
         pins = {
-            node: Pin(self._epoch, manifest.id, rank, may_copy=len(disks) > 1, spared=self._last_recorded)
+            node: Pin(self._epoch, manifest.id, rank, may_copy=len(disks) > 1)
             for node, rank in self._writers.items()
             if rank in manifest.parts
         }
@@ -392,9 +390,8 @@ class Replicator:
             fetches.setdefault(target, []).extend(files)
 
         sizes = {node: sum(file.info.size for file in files) for node, files in fetches.items()}
-        spared = self._last_recorded
         answers = self._pool.ask(
-            {node: MakeRoom(self._epoch, manifest.id, sizes[node], is_needed=False, spared=spared) for node in sizes}
+            {node: MakeRoom(self._epoch, manifest.id, sizes[node], is_needed=False) for node in sizes}
         )
         ready = {node: Fetch(self._epoch, manifest.id, manifest.name, fetches[node]) for node in answers.replies}
         answers.errors.update(self._pool.ask(ready).errors)

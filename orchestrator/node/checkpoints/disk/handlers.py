@@ -209,7 +209,7 @@ def _pin(series: Series, request: Pin) -> None:
     if not note or note.rank != request.rank:
         return
     listing.reclaim(series, os.path.join(series.folder, manifest.name))
-    space.make_room(series, request.id, 0, is_needed=False, spared=request.spared)
+    space.make_room(series, request.id, 0, is_needed=False)
     for path in _not_in_store(series, manifest, request.rank):
         try:
             placing.link_into_store(series, manifest, request.rank, path, may_copy=False)
@@ -217,7 +217,7 @@ def _pin(series: Series, request: Pin) -> None:
             if not request.may_copy:
                 raise
             size = manifest.parts[request.rank][path].size
-            space.make_room(series, request.id, size, is_needed=False, spared=request.spared)
+            space.make_room(series, request.id, size, is_needed=False)
             placing.link_into_store(series, manifest, request.rank, path, may_copy=True)
 
 

@@ -40,12 +40,22 @@ def _last_to_go(series: Series, backups: BackupStore, saves: list[str]) -> set[s
     return {*by_safety[-1:], *(save_id for save_id, note in notes.items() if note.is_held)}
 
 
+def _later_than(series: Series, backups: BackupStore, save_id: str) -> set[str]:
+    notes = backups.notes()
+    if save_id not in notes:
+        return set()
+    return {other for other, note in notes.items() if names.is_later(series.pattern, note.name, notes[save_id].name)}
+
+
 def make_room(series: Series, save_id: str, nbytes: int, is_needed: bool, spared: str = "") -> None:
     """Drop older copies for those of this save. Raises OSError if a spare copy would leave the job too little."""
     backups = BackupStore(series)
     others = [other for other in with_copies(series, backups) if other != save_id]
     last_to_go = _last_to_go(series, backups, others)
-    for other in [other for other in others if other != spared and other not in last_to_go]:
+    kept = {spared, *last_to_go}
+    if not is_needed:  # a save that was recorded meanwhile may be the last sound one, and not yet held
+        kept |= _later_than(series, backups, save_id)
+    for other in [other for other in others if other not in kept]:
         if len(others) >= MOST_SAVES:
             backups.drop_copies(other)
             others.remove(other)
