@@ -17,7 +17,7 @@ from typing import Iterator, List, Mapping
 from ..protocol.files import Entry
 from ..protocol.runs import Code
 from ..protocol.snapshots import Item, Snapshot
-from . import packs, trees
+from . import trees
 from .ledger import Put
 from .trees import FILE
 
@@ -29,8 +29,7 @@ _version = attrgetter("st_mode", "st_size", "st_mtime_ns")
 class Summary:
     listing: str
     project: str
-    contents: List[str]  # noqa: UP006  # the digests that the snapshot needs in the cache
-    files: List[str]  # noqa: UP006  # their paths
+    files: List[str]  # noqa: UP006  # the paths of the snapshot's files
     files_digest: str  # of the modes, sizes and times that the ledger has for those
     others: List[Entry]  # noqa: UP006  # folders and links
 
@@ -56,7 +55,6 @@ def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put]) -> Summary | N
     return Summary(
         listing=code.listing,
         project=code.project,
-        contents=list(packs.stored(snapshot)),
         files=[entry.path for entry in files],
         files_digest=_digest((stat.S_IFREG | entry.mode, entry.size, entry.mtime_ns) for entry in files),
         others=[entry for entry in entries if entry.kind != FILE],

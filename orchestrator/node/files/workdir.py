@@ -128,18 +128,17 @@ def survey(call: Call, request: SurveyWorkdir) -> Needs:
     if call.blob:
         _store_listing(sync, call.blob)
     short = None if request.untouched else sync.cache.summary(sync.root)
-    if short and short.holds(sync.code, sync.root):
+    if short and short.holds(sync.code, sync.root) and (outline := sync.cache.outline(sync.code.listing)):
         sync.found = _Findings(request, Snapshot(items=[], origins=[]), ledger={})
         drafts.remove_abandoned(sync.root)
         destination.reclaim(sync.root, [*short.files, *(entry.path for entry in short.others)])
-        wanted = short.contents
     else:
         _compare_all(call, sync, request)
-        wanted = sync.cache.outlines.put(sync.code.listing, sync.found.snapshot).contents
+        outline = sync.cache.outlines.put(sync.code.listing, sync.found.snapshot)
 
     found = sync.found
     needs = found.needs
-    needs.contents.extend(sorted({sync.code.listing, *wanted}.difference(store.names(sync.cache.contents))))
+    needs.contents.extend(sorted({sync.code.listing, *outline.contents}.difference(store.names(sync.cache.contents))))
     needs.changes.extend(sorted(found.dropped))
     others = list(live_runs.by_mark(sync.mark))
     found.live_runs = {user.run for user in others}

@@ -84,29 +84,28 @@ class Contact:
 
     def sessions(self, run: Run, names: Iterable[str]) -> dict[str, Session]:
         """Return the sessions of those of the run's named nodes that can be reached."""
-        wanted = set(names)
-        reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
-        return {name: session for name, session in reached.items() if not isinstance(session, NodeError)}
+        return {name: way for name, way in self._reach_named(run, names).items() if not isinstance(way, NodeError)}
 
     def unreachable(self, run: Run, names: Iterable[str]) -> list[NodeError]:
         """Return why some of the run's named nodes cannot be reached."""
-        wanted = list(names)
+        return [way for way in self._reach_named(run, names).values() if isinstance(way, NodeError)]
+
+    def _reach_named(self, run: Run, names: Iterable[str]) -> dict[str, Session | NodeError]:
+        """Do what `reach` does, for the run's named nodes. A name that the run does not know is unreachable."""
+        wanted = dict.fromkeys(names)
         reached = self.reach(node for node in run.cluster.nodes if node.name in wanted)
-        ways = [reached.get(name) or Unreachable(name, _NOT_LISTED) for name in wanted]
-        return [way for way in ways if isinstance(way, NodeError)]
+        return {name: reached.get(name) or Unreachable(name, _NOT_LISTED) for name in wanted}
 
     def each(self, run: Run, names: Iterable[str], task: Callable[[Session], T]) -> Outcomes[T]:
         """Do a task on the run's named nodes, all at once."""
-        wanted = list(names)
-        known = {node.name: node for node in run.cluster.nodes}
-        outcomes = self.ask_all([known[name] for name in wanted if name in known], task)
-        for name in wanted:
-            if name not in known:
-                outcomes.errors[name] = Unreachable(name, _NOT_LISTED)
-        return outcomes
+        return self._visit(self._reach_named(run, names), task)
 
     def ask_all(self, nodes: Iterable[Node], task: Callable[[Session], T]) -> Outcomes[T]:
-        """Do a task on these nodes, all at once. Reports in the answers get their node's clock offset."""
+        """Do a task on these nodes, all at once."""
+        return self._visit(self.reach(nodes), task)
+
+    def _visit(self, ways: dict[str, Session | NodeError], task: Callable[[Session], T]) -> Outcomes[T]:
+        """Do a task on each session. Reports in the answers get their node's clock offset."""
 
         def visit(session: Session | NodeError) -> T:
             if isinstance(session, NodeError):
@@ -114,7 +113,7 @@ class Contact:
             answer = task(session)
             return cast(T, _with_clock_offset(answer, session)) if isinstance(answer, Holdings) else answer
 
-        tasks = {name: partial(visit, way) for name, way in self.reach(nodes).items()}
+        tasks = {name: partial(visit, way) for name, way in ways.items()}
         return in_parallel(tasks, self.reporter if self._counts_nodes else QUIET)
 
     def refresh(self, run: Run, *, every_attempt: bool = False, output: bool = False) -> dict[str, str]:
