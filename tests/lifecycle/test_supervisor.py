@@ -166,6 +166,15 @@ def test_a_supervisor_that_is_never_introduced_hears_nobody_and_leaves(name):
     assert Claims.LEAVE in node.end_job() + node.wait(1)
 
 
+def test_a_beat_that_overtakes_the_introduction_is_answered_without_waiting_for_the_next():
+    node = Node(is_introduced=False)
+    node.feed(Happened.ARMED)
+    node.hear(Phase.ARMING)
+    assert node.sent == {}
+    node.feed(Signal.INTRODUCED)
+    assert node.status.state is NodeState.ARMED
+
+
 @pytest.mark.parametrize(
     ("missed_outcome", "state", "cause"),
     [(None, NodeState.UNKNOWN, B_LOST), (Outcome(NodeState.SUCCEEDED), NodeState.SUCCEEDED, None)],

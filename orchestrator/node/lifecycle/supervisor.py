@@ -195,6 +195,7 @@ class Supervisor:
         self._last_to_store: StoredState | None = None  # the last state that the disk was asked to take
         self._linked = {name}  # the nodes that it has ever heard directly
         self._is_introduced = False
+        self._heard_early: dict[str, Heard] = {}  # each node's last message from before the introduction
         self._is_terminated = False
         self._holds_gpus = name in state.record.members
         # It leaves then, unless a controller has introduced it to the pool.
@@ -311,6 +312,8 @@ class Supervisor:
             self._expires_at = inf
             self._is_introduced = True
             self._succession.led_until = now
+            for heard in self._heard_early.values():  # or else the start would wait for the next beat
+                self._hear(heard, now)
 
     def _take_requests(self, requests: tuple[UserRequest, ...], now: float) -> None:
         """Add what the user has asked for to the stored state, and tell this node's coordinator."""
@@ -335,8 +338,9 @@ class Supervisor:
         """Take a message. A status goes to this node's coordinator, and a beat is obeyed and answered."""
         node = heard.node
         message = heard.message
-        if not self._is_introduced:
-            return  # it does not know yet where the others are, which an attempt may need
+        if not self._is_introduced:  # it does not know yet where the others are, which an attempt may need
+            self._heard_early[node] = heard
+            return
         if not heard.is_relayed:
             self._linked.add(node)
         if message.requests:
