@@ -17,6 +17,8 @@ from ...protocol.loss import Divergence, Loss
 STEPS_TO_DIVERGE = 5
 _MOST_BYTES_KEPT = 1 << 18  # between two reviews
 _MOST_LINES_READ = 500  # in one review
+_MOST_FINITE_LINES_READ = 50  # where none has a NaN, only the newest figures matter
+_NOT_FINITE = re.compile(rb"nan\b|inf\b")
 _LONGEST_LINE = 4000
 _SAME_STEP_SECONDS = 0.1  # lines with no step that come closer together are taken for several ranks' of one step
 _FIRST_SUBJECT = re.compile(r"(?i)\b(?:(?P<evaluation>eval\w*|val|valid\w*|test)|train\w*|step|iter\w*|loss)(?![\w/-])")
@@ -60,7 +62,10 @@ class LossWatch:
         lines = [(time, line) for time, data in self._unread for line in data.splitlines() if _may_show_progress(line)]
         self._unread.clear()
         self._unread_bytes = 0
-        for time, line in lines[-_MOST_LINES_READ:]:
+        lines = lines[-_MOST_LINES_READ:]
+        if not _NOT_FINITE.search(b" ".join(line for _, line in lines).lower()):
+            lines = lines[-_MOST_FINITE_LINES_READ:]
+        for time, line in lines:
             if self._ends_at_divergence and self._loss and self._loss.is_diverged:
                 break
             text = line[:_LONGEST_LINE].decode(errors="replace")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from math import inf
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM, Signals
@@ -22,7 +24,8 @@ from ..loop import Loop
 from . import arming, savers
 from .hook_socket import HookSocket
 
-_READ_SIZE = 1 << 16
+_PIPE_BYTES = logfile.MAX_CHUNK  # four times the usual, so that a flood of output takes fewer turns of the loop
+_F_SETPIPE_SZ = 1031  # linux/fcntl.h; Python names it only from 3.10
 _SMALL_READ = 4096
 _PAUSE_AFTER_SMALL_READ = 0.001
 _MOST_READS_TO_DRAIN = 64  # of each pipe, since a process that is left may never stop writing
@@ -215,6 +218,8 @@ class JobProcesses:
 
     def _add_pipe(self, descriptor: int, stream: int) -> None:
         os.set_blocking(descriptor, False)
+        with suppress(OSError):  # the user's pipes may have reached their limit
+            fcntl.fcntl(descriptor, _F_SETPIPE_SZ, _PIPE_BYTES)
         self._pipes[descriptor] = (stream, Masker(self._secrets))
         if self._is_reading:
             self._loop.watch(descriptor, partial(self._read, descriptor))
@@ -230,7 +235,7 @@ class JobProcesses:
     def _read(self, descriptor: int) -> bool:
         """Read from a pipe once. Returns whether there was anything."""
         try:
-            data = os.read(descriptor, _READ_SIZE)
+            data = os.read(descriptor, _PIPE_BYTES)
         except BlockingIOError:
             return False
         if not data:
