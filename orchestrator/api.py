@@ -32,7 +32,7 @@ from orchestrator.run.contact.visit import Contact
 from orchestrator.run.controller import follow as following
 from orchestrator.run.observe import listing
 from orchestrator.run.observe.lines import Block, Line
-from orchestrator.run.observe.logs import LogReader, Selection, node_names
+from orchestrator.run.observe.logs import LogReader, Selection, node_names, pattern_of
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records.status import Status
 
@@ -136,7 +136,7 @@ def follow(
     rank: int | None = None,
     attempt: int | None = None,
     since: float | None = None,
-    grep: re.Pattern[str] | None = None,
+    grep: str | re.Pattern[str] | None = None,
     tail: int | None = None,
     on_output: Callable[[Block], None] | None = None,
     access: Access | Callable[[], Access] | None = None,
@@ -151,7 +151,7 @@ def follow(
         contact.find_restarts(found)
         number = lookup.attempt(found, attempt).number if attempt else None
         names = node_names(found, nodes, role=role, following=True) if nodes or role is not None else None
-        selection = Selection(names, attempt=number, since=since, grep=grep, tail=tail, rank=rank)
+        selection = Selection(names, attempt=number, since=since, grep=pattern_of(grep), tail=tail, rank=rank)
         blocks = following.follow(found, contact, LogReader(found, selection, bars=bool(on_output)))
         for block in following.with_warnings(found, blocks, reporter):
             if on_output:

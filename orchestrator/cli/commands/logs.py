@@ -1,6 +1,5 @@
 """`orch logs` shows, follows or collects a run's output."""
 
-import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from orchestrator.run.contact import lookup
 from orchestrator.run.contact.visit import Contact
 from orchestrator.run.observe import ranks
 from orchestrator.run.observe.collect import collect
-from orchestrator.run.observe.logs import LogReader, Selection, node_names
+from orchestrator.run.observe.logs import LogReader, Selection, node_names, pattern_of
 from orchestrator.run.records.runs import Run, all_runs
 
 
@@ -48,7 +47,7 @@ def command(
     """
     if follow and out:
         raise InputError("--follow and --out do not go together", "Collect when the run has ended, or without -f.")
-    pattern = _pattern(grep)
+    pattern = pattern_of(grep)
     start = None if since is None else times.moment(since, "--since")
     nodes = ",".join(node or ())
     access = cache(lambda: options.access(accept_new, ask_pass))  # a password is asked for once, and only if needed
@@ -102,10 +101,3 @@ def _find(reference: str | None, inventory: str | None, contact: Contact) -> Run
         if lookup.readable(all_runs(), lambda run: reference in node_names(run), contact):
             error.fix = f"It is a node. For its lines: `orch logs --node {reference}`"
         raise
-
-
-def _pattern(grep: str | None) -> re.Pattern[str] | None:
-    try:
-        return None if grep is None else re.compile(grep)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InputError(f"--grep: {error}", "It is a Python regular expression; put \\ before ( [ and *.") from None

@@ -67,7 +67,8 @@ def command(
         if chosen.number > 1 and not attempt:
             healthy += f" `orch why {run.id} --attempt {chosen.number - 1}` explains the one before."
     if as_json:
-        nothing: dict[str, object] = {"node": None, "rank": None, "cause": None, "evidence": [], "fix": None}
+        unknown = dict.fromkeys(("node", "rank", "cause", "fix", "kind", "everywhere", "blameless", "role"))
+        nothing: dict[str, object] = {**unknown, "evidence": [], "victims": []}
         console.show_json({**(verdict.to_json() if verdict else nothing), "note": note})
     else:
         console.show(verdict_lines(verdict, sys.stdout, nodes=nodes) if verdict else [healthy])

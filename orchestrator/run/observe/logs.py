@@ -136,6 +136,14 @@ def lines(run: Run, selection: Selection | None = None) -> Iterator[Line]:
         yield from block.lines(_LONGEST_QUOTED)
 
 
+def pattern_of(grep: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
+    """Compile the value of `--grep`. Raises InputError if it is no regular expression."""
+    try:
+        return None if grep is None else re.compile(grep)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"--grep: {error}", "It is a Python regular expression; put \\ before ( [ and *.") from None
+
+
 def node_names(run: Run, wanted: str | None = None, *, role: str | None = None, following: bool = False) -> list[str]:
     """Return the nodes of all attempts, or those that `--node` and `--role` choose. `following` adds the spares."""
     names = list(dict.fromkeys(name for attempt in run.attempts() for name in attempt.names))
