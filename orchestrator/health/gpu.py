@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from orchestrator.health import drift, smi
 from orchestrator.health.model import FAIL, OK, SKIPPED, WARN, Answer, Answers, NodeAnswers
 from orchestrator.health.observations import Observations
-from orchestrator.node.protocol.health import Card
+from orchestrator.node.protocol.facts import Card
 from orchestrator.plan import gpus
 
 _SLOWS_AT = {"amd": 100, "nvidia": 90}  # degrees Celsius, where the card does not say; orch's own choice

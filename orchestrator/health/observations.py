@@ -12,7 +12,8 @@ from orchestrator.health.inside import JobEnvironment
 from orchestrator.health.model import SKIPPED, Answer, Answers, NodeAnswers
 from orchestrator.inventory.model import Job
 from orchestrator.node.gpu_names import name_gpus, name_several
-from orchestrator.node.protocol.health import Card, Condition, ImageState
+from orchestrator.node.protocol.facts import Card
+from orchestrator.node.protocol.health import Condition, ImageState
 from orchestrator.node.protocol.roles import ONLY_ROLE
 from orchestrator.plan.facts import Facts, Gpu, HcaPort
 from orchestrator.plan.gpus import for_training

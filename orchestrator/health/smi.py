@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.node.hardware import nvidia
-from orchestrator.node.protocol.health import Card
+from orchestrator.node.protocol.facts import Card
 from orchestrator.text import printable
 
 _MIB = 1 << 20

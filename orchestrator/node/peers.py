@@ -16,7 +16,7 @@ from typing import Any, Callable, Dict, Generator, Iterable, Iterator, Sequence,
 
 from . import sockets, tls
 from .protocol import Refusal
-from .protocol.transfers import Credentials
+from .protocol.credentials import Credentials
 from .threads import Worker, in_background
 
 Events = Iterable[Tuple[Any, bytes]]

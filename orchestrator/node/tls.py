@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from typing import Any
 
-from .protocol.transfers import Credentials
+from .protocol.credentials import Credentials
 from .rpc import wire
 
 _RECORD_BYTES = 1 << 14  # the most that one TLS record holds (RFC 8446, section 5.1)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.node.protocol.checkpoints import Copying
+from orchestrator.node.protocol.copying import Copying
 from orchestrator.node.protocol.recipes import LaterCommands
 
 

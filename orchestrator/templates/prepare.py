@@ -20,7 +20,7 @@ from orchestrator.templates.model import Launch as Launch
 from orchestrator.transfer.launching import Launching
 
 if TYPE_CHECKING:
-    from orchestrator.node.protocol.checkpoints import Series
+    from orchestrator.node.protocol.series import Series
 
 
 def check(job: Job) -> dict[str, dict[str, str]]:

@@ -10,8 +10,9 @@ from orchestrator.events import Reporter
 from orchestrator.hosts import fold
 from orchestrator.inventory.model import Job
 from orchestrator.node.checkpoints.manifests import training_diff
-from orchestrator.node.protocol.checkpoints import Copying, Series, Training
+from orchestrator.node.protocol.copying import Copying, Training
 from orchestrator.node.protocol.recipes import LaterCommands
+from orchestrator.node.protocol.series import Series
 from orchestrator.plan.model import NodePlan, Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session

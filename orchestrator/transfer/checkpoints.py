@@ -15,7 +15,9 @@ from orchestrator.node.checkpoints.disk import handlers
 from orchestrator.node.checkpoints.manifests import names
 from orchestrator.node.checkpoints.pool import Answers
 from orchestrator.node.convert import to_json
-from orchestrator.node.protocol.checkpoints import AskDisk, Copying, Fetch, FileToFetch, OnNode, Resumption, Series
+from orchestrator.node.protocol.checkpoints import AskDisk, Fetch, FileToFetch, OnNode
+from orchestrator.node.protocol.copying import Copying, Resumption
+from orchestrator.node.protocol.series import Series
 from orchestrator.remote.commands import job_environment
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session

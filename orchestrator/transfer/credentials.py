@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from orchestrator.node.protocol.transfers import Credentials
+from orchestrator.node.protocol.credentials import Credentials
 
 
 def new() -> Credentials:

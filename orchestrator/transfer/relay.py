@@ -13,8 +13,9 @@ from orchestrator.errors import NodeError
 from orchestrator.events import Reporter
 from orchestrator.node.files import batches, trees
 from orchestrator.node.files.batches import Batches
+from orchestrator.node.protocol.credentials import Credentials
 from orchestrator.node.protocol.files import Entry, Folder
-from orchestrator.node.protocol.transfers import Credentials, Ending, OpenTransfer, Progress, Receive, Wants
+from orchestrator.node.protocol.transfers import Ending, OpenTransfer, Progress, Receive, Wants
 from orchestrator.node.threads import in_background
 from orchestrator.remote.conversation import Conversation
 from orchestrator.remote.fleet import Fleet, Outcomes, in_parallel

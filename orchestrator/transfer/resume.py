@@ -23,16 +23,10 @@ from orchestrator.node.checkpoints.chooser.choice import Choice, Criteria, choos
 from orchestrator.node.checkpoints.manifests import layouts, names, training_diff
 from orchestrator.node.checkpoints.manifests.catalog import Catalog
 from orchestrator.node.checkpoints.pool import NEWEST, NodeFailed, scan_disks
-from orchestrator.node.protocol.checkpoints import (
-    AttemptStart,
-    Copying,
-    Manifest,
-    Release,
-    Resumption,
-    Series,
-    Training,
-)
+from orchestrator.node.protocol.checkpoints import Manifest, Release
+from orchestrator.node.protocol.copying import AttemptStart, Copying, Resumption, Training
 from orchestrator.node.protocol.loss import Divergence, Loss
+from orchestrator.node.protocol.series import Series
 from orchestrator.plan.model import Plan
 from orchestrator.remote.fleet import Fleet
 from orchestrator.text import count, size

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node.checkpoints.manifests import layouts, names, pointers, training_diff
-from orchestrator.node.protocol.checkpoints import Series, Training
+from orchestrator.node.protocol.copying import Training
+from orchestrator.node.protocol.series import Series
 from orchestrator.node.secrets import looks_like_token
 
 # These say how ranks talk, where logs go, or who the user is, and change no weight.

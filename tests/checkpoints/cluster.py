@@ -15,7 +15,8 @@ from orchestrator.node.checkpoints.disk import backup_store, handlers, listing, 
 from orchestrator.node.checkpoints.manifests import names
 from orchestrator.node.checkpoints.pool import Answers
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import EndAttempt, Fetch, Series
+from orchestrator.node.protocol.checkpoints import EndAttempt, Fetch
+from orchestrator.node.protocol.series import Series
 from orchestrator.remote.fleet import Fleet
 from orchestrator.transfer import resume
 from orchestrator.transfer.launching import Launching, Origin

@@ -11,15 +11,9 @@ from orchestrator.node.checkpoints.disk.backup_store import BackupStore
 from orchestrator.node.checkpoints.manifests import names
 from orchestrator.node.checkpoints.manifests.catalog import Catalog
 from orchestrator.node.checkpoints.pool import Answers
-from orchestrator.node.protocol.checkpoints import (
-    AttemptStart,
-    CheckpointScan,
-    DiskScan,
-    FileInfo,
-    LocalState,
-    Manifest,
-    Series,
-)
+from orchestrator.node.protocol.checkpoints import CheckpointScan, DiskScan, FileInfo, LocalState, Manifest
+from orchestrator.node.protocol.copying import AttemptStart
+from orchestrator.node.protocol.series import Series
 
 SECOND = 10**9
 SERIES = Series("/disk", "/out", "step-*", "done")

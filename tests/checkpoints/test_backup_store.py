@@ -7,7 +7,8 @@ import pytest
 
 from orchestrator.node.checkpoints.disk import backup_store, legacy_store, space
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import AttemptStart, LocalState, Manifest, Tenant
+from orchestrator.node.protocol.checkpoints import LocalState, Manifest
+from orchestrator.node.protocol.copying import AttemptStart, Tenant
 from orchestrator.node.protocol.legacy_checkpoints import LegacyManifest, LegacyStart, TrainingRecord
 from orchestrator.node.supervise import store
 from tests.checkpoints.kit import SECOND, START, TRAINING, WHOLE, Folder, file, files, manifest_of

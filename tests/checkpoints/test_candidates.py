@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.node.checkpoints.chooser.candidates import Candidate, CandidateFinder, LiveHistory
-from orchestrator.node.protocol.checkpoints import AttemptStart, CheckpointScan, Pointer, Rollback, Tenant
+from orchestrator.node.protocol.checkpoints import CheckpointScan
+from orchestrator.node.protocol.copying import AttemptStart, Pointer, Rollback, Tenant
 from tests.checkpoints.kit import (
     FOLDER,
     LINK,

@@ -7,7 +7,8 @@ import pytest
 from orchestrator.node.checkpoints.manifests import fileinfo
 from orchestrator.node.checkpoints.manifests.catalog import Catalog, is_beyond, is_rolled_back, was_written_by_job
 from orchestrator.node.checkpoints.pool import Answers, NodeFailed, scan_disks
-from orchestrator.node.protocol.checkpoints import AttemptStart, Rollback, Scan, Tenant
+from orchestrator.node.protocol.checkpoints import Scan
+from orchestrator.node.protocol.copying import AttemptStart, Rollback, Tenant
 from tests.checkpoints.kit import (
     FOLDER,
     LINK,

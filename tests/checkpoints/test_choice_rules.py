@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.node.checkpoints.chooser.choice import Choice, Criteria, belongs_to, choose
-from orchestrator.node.protocol.checkpoints import AttemptStart
+from orchestrator.node.protocol.copying import AttemptStart
 from tests.checkpoints.kit import (
     NO_DONE,
     SERIES,

@@ -5,7 +5,8 @@ import stat
 import pytest
 
 from orchestrator.node.checkpoints.chooser.completeness import FINISHED, SaveEvidence, judge
-from orchestrator.node.protocol.checkpoints import CheckpointScan, FileInfo, Series
+from orchestrator.node.protocol.checkpoints import CheckpointScan, FileInfo
+from orchestrator.node.protocol.series import Series
 
 
 def part(truncated=(), intact=(), was_renamed=False, **sizes):

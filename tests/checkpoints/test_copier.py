@@ -12,19 +12,9 @@ from orchestrator.node.checkpoints.copier.network import CopierPool
 from orchestrator.node.checkpoints.copier.process import Copier
 from orchestrator.node.checkpoints.job_end import SaveWatch
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.protocol.checkpoints import (
-    AttemptStart,
-    CopierNews,
-    CopierOrder,
-    Copying,
-    Fetch,
-    FileInfo,
-    FileToFetch,
-    Manifest,
-    Scan,
-    Series,
-    StoreManifest,
-)
+from orchestrator.node.protocol.checkpoints import Fetch, FileInfo, FileToFetch, Manifest, Scan, StoreManifest
+from orchestrator.node.protocol.copying import AttemptStart, CopierNews, CopierOrder, Copying
+from orchestrator.node.protocol.series import Series
 from orchestrator.transfer import credentials
 from tests.support import wait_for
 

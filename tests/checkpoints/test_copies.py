@@ -11,7 +11,8 @@ import pytest
 
 from orchestrator.node.checkpoints.disk import handlers, listing, unmatched
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import Release, Series
+from orchestrator.node.protocol.checkpoints import Release
+from orchestrator.node.protocol.series import Series
 from tests.checkpoints.savers import content
 
 PART = {"w": "x" * 1000, "done": ""}

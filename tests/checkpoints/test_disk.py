@@ -11,8 +11,9 @@ from orchestrator.node.checkpoints import helper_requests
 from orchestrator.node.checkpoints.disk import container_access, handlers, listing
 from orchestrator.node.checkpoints.disk.backup_store import BackupStore
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import AskDisk, Claim, MarkSafe, OnNode, Scan, Series
+from orchestrator.node.protocol.checkpoints import AskDisk, Claim, MarkSafe, OnNode, Scan
 from orchestrator.node.protocol.commands import Container, Environment
+from orchestrator.node.protocol.series import Series
 from tests.checkpoints.cluster import SECOND
 
 FILES = {"w": "weights", "done": ""}

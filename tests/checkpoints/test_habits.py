@@ -9,7 +9,7 @@ from orchestrator.errors import NotReady
 from orchestrator.inventory.model import Job, Node
 from orchestrator.node.checkpoints.disk import unmatched
 from orchestrator.node.checkpoints.manifests import names
-from orchestrator.node.protocol.checkpoints import Series
+from orchestrator.node.protocol.series import Series
 from orchestrator.transfer import training
 
 PART = {"w": "x" * 1000, "done": ""}

@@ -9,7 +9,9 @@ import pytest
 from orchestrator.node.checkpoints.disk import formats
 from orchestrator.node.checkpoints.manifests import fileinfo, layouts, names, pointers, training_diff
 from orchestrator.node.checkpoints.manifests.training_diff import CODE, COMMAND, TEMPLATE
-from orchestrator.node.protocol.checkpoints import FileInfo, Pointer, Series
+from orchestrator.node.protocol.checkpoints import FileInfo
+from orchestrator.node.protocol.copying import Pointer
+from orchestrator.node.protocol.series import Series
 from tests.checkpoints.savers import content
 
 SERIES = Series("", "", "step-*")

@@ -17,17 +17,9 @@ from orchestrator.node.checkpoints.disk import listing
 from orchestrator.node.convert import dumps, from_json
 from orchestrator.node.files import batches
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import (
-    AskCopier,
-    Claim,
-    Copying,
-    Fetch,
-    FileToFetch,
-    OnNode,
-    Scan,
-    StoreManifest,
-)
+from orchestrator.node.protocol.checkpoints import AskCopier, Claim, Fetch, FileToFetch, OnNode, Scan, StoreManifest
 from orchestrator.node.protocol.commands import Container
+from orchestrator.node.protocol.copying import Copying
 from tests.checkpoints.kit import SERIES, START, Folder, file, files, manifest_of
 
 FROM_A = FileToFetch(0, "sub/w", file(), "a", "step-1/sub/w")

@@ -9,8 +9,9 @@ import pytest
 
 from orchestrator.node.checkpoints.disk import formats, listing, placing
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import CheckpointScan, Place, Pointer
+from orchestrator.node.protocol.checkpoints import CheckpointScan, Place
 from orchestrator.node.protocol.commands import Container
+from orchestrator.node.protocol.copying import Pointer
 from orchestrator.node.runtime import ownership
 from tests.checkpoints.kit import FOLDER, LINK, SECOND, START, WHOLE, Folder, file, files, manifest_of
 from tests.checkpoints.savers import content

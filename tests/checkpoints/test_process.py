@@ -11,15 +11,8 @@ import pytest
 from orchestrator.node.checkpoints.copier import process
 from orchestrator.node.convert import dumps, from_json, to_json
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import (
-    AskCopier,
-    BeginAttempt,
-    CopierNews,
-    CopierOrder,
-    Copying,
-    Resumption,
-    Tenant,
-)
+from orchestrator.node.protocol.checkpoints import AskCopier
+from orchestrator.node.protocol.copying import BeginAttempt, CopierNews, CopierOrder, Copying, Resumption, Tenant
 from orchestrator.node.protocol.runs import Checkpoint
 from tests.checkpoints.kit import SERIES, START
 

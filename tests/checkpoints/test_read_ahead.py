@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from orchestrator.node.checkpoints.disk import read_ahead
-from orchestrator.node.protocol.checkpoints import Series
+from orchestrator.node.protocol.series import Series
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="nodes run Linux")
 

@@ -7,7 +7,6 @@ import pytest
 from orchestrator.node.checkpoints.copier.replicator import Replicator
 from orchestrator.node.checkpoints.pool import NodeFailed
 from orchestrator.node.protocol.checkpoints import (
-    BeginAttempt,
     Claim,
     DropNewLinks,
     Fetch,
@@ -16,12 +15,11 @@ from orchestrator.node.protocol.checkpoints import (
     MakeRoom,
     MarkSafe,
     Pin,
-    Pointer,
     Rotate,
     Scan,
     StoreManifest,
-    Tenant,
 )
+from orchestrator.node.protocol.copying import BeginAttempt, Pointer, Tenant
 from orchestrator.node.protocol.runs import Checkpoint
 from tests.checkpoints.kit import (
     SERIES,

@@ -10,21 +10,18 @@ import pytest
 from orchestrator.node.checkpoints.disk import handlers, space
 from orchestrator.node.protocol import Refusal
 from orchestrator.node.protocol.checkpoints import (
-    BeginAttempt,
     Claim,
     MakeRoom,
     MarkSafe,
     Pin,
-    Pointer,
     Release,
     ReopenStore,
-    Rollback,
     Rotate,
     Scan,
     StoreManifest,
-    Tenant,
 )
 from orchestrator.node.protocol.commands import Container
+from orchestrator.node.protocol.copying import BeginAttempt, Pointer, Rollback, Tenant
 from orchestrator.node.protocol.legacy_checkpoints import TrainingRecord
 from orchestrator.node.runtime import ownership
 from orchestrator.node.supervise import store

@@ -9,18 +9,8 @@ from orchestrator.node.checkpoints.chooser.choice import Choice, Criteria
 from orchestrator.node.checkpoints.pool import NodeFailed
 from orchestrator.node.checkpoints.restore import Plan
 from orchestrator.node.protocol import Refusal
-from orchestrator.node.protocol.checkpoints import (
-    Claim,
-    Fetch,
-    FileToFetch,
-    MakeRoom,
-    Place,
-    Pointer,
-    Rollback,
-    Scan,
-    StoreManifest,
-    Tenant,
-)
+from orchestrator.node.protocol.checkpoints import Claim, Fetch, FileToFetch, MakeRoom, Place, Scan, StoreManifest
+from orchestrator.node.protocol.copying import Pointer, Rollback, Tenant
 from tests.checkpoints.kit import (
     LINK,
     SERIES,

@@ -11,8 +11,8 @@ from orchestrator.health.inside import JobEnvironment
 from orchestrator.health.model import Finding
 from orchestrator.inventory.model import Container, Job, Node
 from orchestrator.node.hardware import cards, health
-from orchestrator.node.protocol.facts import ToolOutput
-from orchestrator.node.protocol.health import Card, GpuDirect, ImageState, NvSwitches
+from orchestrator.node.protocol.facts import Card, ToolOutput
+from orchestrator.node.protocol.health import GpuDirect, ImageState, NvSwitches
 from orchestrator.plan.facts import Facts, Gid, Nic
 from orchestrator.plan.planner import Planner
 from orchestrator.plan.proof import ProbeTrial

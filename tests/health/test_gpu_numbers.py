@@ -8,8 +8,7 @@ import pytest
 from orchestrator.health import smi
 from orchestrator.node.gpu_names import name_several
 from orchestrator.node.hardware import gauges, gpus, health
-from orchestrator.node.protocol.facts import ToolOutput
-from orchestrator.node.protocol.health import Card
+from orchestrator.node.protocol.facts import Card, ToolOutput
 from orchestrator.node.supervise.job.kernel import KernelWatch
 from orchestrator.plan.model import NodePlan
 from tests.health import kit

@@ -11,7 +11,7 @@ from orchestrator.health import inside, smi, torch_probe
 from orchestrator.health.observations import Observations
 from orchestrator.inventory.model import Job
 from orchestrator.node.hardware import cards, hcas, health, host
-from orchestrator.node.protocol.health import Card
+from orchestrator.node.protocol.facts import Card
 from orchestrator.plan.facts import Facts
 from orchestrator.remote.commands import Completed
 from tests.health import fake_torch, kit

@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.hardware import tools
 from orchestrator.health import smi
-from orchestrator.node.protocol.health import Card
+from orchestrator.node.protocol.facts import Card
 from tests.support.samples import fixture
 
 BOTH = ("192.0.2.7/24", "2001:db8::7/64")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 
 from ..protocol import Refusal
-from ..protocol.checkpoints import EndAttempt, Series
+from ..protocol.checkpoints import EndAttempt
+from ..protocol.series import Series
 from ..threads import within
 from .disk import container_access, listing
 from .manifests import names

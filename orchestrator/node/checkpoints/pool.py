@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Collection, Iterable, Mapping, Protocol, Sequence
 
 from ..protocol import Refusal
-from ..protocol.checkpoints import DiskScan, Manifest, Scan, Series
+from ..protocol.checkpoints import DiskScan, Manifest, Scan
+from ..protocol.series import Series
 from .manifests.catalog import Catalog
 
 NEWEST = 12  # so many checkpoints are looked at for a choice

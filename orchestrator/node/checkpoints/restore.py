@@ -13,22 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Mapping, Sequence
 
 from ..protocol import Refusal
-from ..protocol.checkpoints import (
-    AttemptStart,
-    BeginAttempt,
-    Claim,
-    Fetch,
-    FileToFetch,
-    MakeRoom,
-    Manifest,
-    Place,
-    Pointer,
-    Resumption,
-    Rollback,
-    Series,
-    StoreManifest,
-    Tenant,
-)
+from ..protocol.checkpoints import Claim, Fetch, FileToFetch, MakeRoom, Manifest, Place, StoreManifest
+from ..protocol.copying import AttemptStart, BeginAttempt, Pointer, Resumption, Rollback, Tenant
+from ..protocol.series import Series
 from .chooser.before_nan import held_saves
 from .chooser.choice import Choice, Criteria, choose
 from .manifests import fileinfo, layouts, names, pointers

@@ -7,7 +7,7 @@ import struct
 from dataclasses import replace
 
 from .. import sysfs
-from ..protocol.health import Card
+from ..protocol.facts import Card
 
 _AMD_GRAPHICS = "0x1002"
 # Vendor -> the classes of its compute cards. Plain VGA is left out: it may only drive a screen.

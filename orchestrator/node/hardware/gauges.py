@@ -6,7 +6,7 @@ import os
 from typing import Callable
 
 from .. import sysfs
-from ..protocol.health import Card
+from ..protocol.facts import Card
 from ..protocol.samples import Counters, Gauge, Sample
 from . import cards, gpus, nvidia, tools
 

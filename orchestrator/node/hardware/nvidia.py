@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..protocol.health import Card
+from ..protocol.facts import Card
 
 IDENTITY = "index,name,uuid,memory.total,pci.bus_id"
 CONDITION = (

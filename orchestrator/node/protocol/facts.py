@@ -9,6 +9,27 @@ from .commands import Environment
 
 
 @dataclass(frozen=True)
+class Card:
+    """The state of one physical GPU. None and empty mean "could not be read"."""
+
+    model: str = ""
+    target: str = ""
+    memory_total: Optional[int] = None
+    memory_used: Optional[int] = None
+    temperature: Optional[int] = None
+    slows_at: Optional[int] = None  # the temperature at which it throttles
+    uncorrectable: Optional[int] = None  # its count of such memory errors
+    firmware: str = ""
+    memory_partition: str = ""
+    mig: bool = False
+    lanes: Optional[int] = None  # of PCIe, in use
+    most_lanes: Optional[int] = None
+    use: Optional[int] = None  # percent
+    watts: Optional[int] = None
+    pci: str = ""  # its address, by which it is matched with the GPUs that the job counts
+
+
+@dataclass(frozen=True)
 class Nic:
     """A network interface."""
 

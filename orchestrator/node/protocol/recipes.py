@@ -5,9 +5,9 @@ from typing import Any, Dict, Optional, Tuple, Union
 
 from ..ranges import Ranges
 from . import Question
-from .checkpoints import Copying
 from .checks import ExpectedHardware
 from .commands import Environment
+from .copying import Copying
 from .orders import Standing
 from .rules import Rules
 from .runs import Manifest

@@ -5,17 +5,10 @@ from enum import Enum
 from typing import Dict, List, Optional, Tuple
 
 from . import Request
+from .credentials import Credentials
 from .files import Entry, Folder
 
 Wants = List[Tuple[str, int]]  # the paths of files, each with the number of bytes that need not be sent
-
-
-@dataclass(frozen=True)
-class Credentials:
-    """A certificate and its key, as PEM. Both ends of a link between nodes hold the same, and trust no other."""
-
-    certificate: str
-    key: str = field(repr=False)
 
 
 @dataclass(frozen=True)

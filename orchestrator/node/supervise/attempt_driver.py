@@ -16,8 +16,8 @@ from ..convert import dumps
 from ..lifecycle.attempt import Attempt, Do, Examined, Exited, Happened, Observed, Reviewed
 from ..lifecycle.supervisor import Arm, BecameSafe, Event, Signal
 from ..protocol import Refusal
-from ..protocol.checkpoints import CopierOrder, Resumption
 from ..protocol.commands import StackDump
+from ..protocol.copying import CopierOrder, Resumption
 from ..protocol.loss import Loss, OnNan
 from ..protocol.pool import Beat, Outcome, Status
 from ..protocol.recipes import Recipe

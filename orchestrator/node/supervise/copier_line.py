@@ -12,7 +12,7 @@ from typing import Callable, Iterable, Protocol
 
 from .. import sockets
 from ..convert import dumps, from_json
-from ..protocol.checkpoints import CopierNews, CopierOrder
+from ..protocol.copying import CopierNews, CopierOrder
 from ..protocol.recipes import Recipe
 from ..runtime import processes
 from . import claims, store

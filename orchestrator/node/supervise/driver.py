@@ -35,8 +35,8 @@ from ..lifecycle.supervisor import (
     Supervisor,
     event_for,
 )
-from ..protocol.checkpoints import CopierOrder
 from ..protocol.checks import ProbeNote
+from ..protocol.copying import CopierOrder
 from ..protocol.orders import Directory, Order, Standing, Verb
 from ..protocol.pool import Fitness, Outcome, Record, StoredState
 from ..protocol.recipes import Enrol

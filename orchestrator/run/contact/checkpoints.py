@@ -14,7 +14,8 @@ from orchestrator.node.checkpoints.chooser.candidates import CandidateFinder
 from orchestrator.node.checkpoints.chooser.choice import belongs_to
 from orchestrator.node.checkpoints.manifests import fileinfo, names
 from orchestrator.node.checkpoints.pool import NEWEST, scan_disks
-from orchestrator.node.protocol.checkpoints import Release, Scan, Series
+from orchestrator.node.protocol.checkpoints import Release, Scan
+from orchestrator.node.protocol.series import Series
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
 from orchestrator.run.contact.visit import Contact

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from orchestrator.errors import NodeError, Unreachable
 from orchestrator.events import QUIET, Reporter
@@ -18,7 +18,6 @@ from orchestrator.node.protocol.orders import Holdings, ListRuns, Stop
 from orchestrator.node.protocol.runs import Cause, News, NodeState, Peek, Report, Watch
 from orchestrator.node.supervise import logfile
 from orchestrator.remote.access import Access
-from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Outcomes, in_parallel
 from orchestrator.remote.session import Session
 from orchestrator.run.records import adoption
@@ -26,6 +25,9 @@ from orchestrator.run.records.runs import Attempt, Run, way_to
 from orchestrator.run.records.status import TAIL_BYTES, status
 from orchestrator.run.state import attempt_state, pool_state
 from orchestrator.run.state.attempt_state import RunState
+
+if TYPE_CHECKING:
+    from orchestrator.remote.connector import Connector
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 8.0
@@ -53,6 +55,8 @@ class Contact:
     @property
     def connector(self) -> Connector:
         if not self._connector:
+            from orchestrator.remote.connector import Connector  # a look at a run that has ended needs no SSH
+
             self._connector = Connector(self._access() if callable(self._access) else self._access, self.reporter)
         return self._connector
 

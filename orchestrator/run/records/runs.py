@@ -22,13 +22,13 @@ from orchestrator import files
 from orchestrator.errors import OrchError, Unreachable
 from orchestrator.inventory import roles, workdir
 from orchestrator.inventory.model import Cluster, Job, Node
-from orchestrator.node.protocol.checkpoints import Series
 from orchestrator.node.protocol.loss import OnNan
 from orchestrator.node.protocol.orders import Standing
 from orchestrator.node.protocol.roles import Roles
 from orchestrator.node.protocol.rules import Rules, Timings
 from orchestrator.node.protocol.runs import FINAL, Code, History, News, Problem, Report, Stacks, Where
 from orchestrator.node.protocol.samples import Sample
+from orchestrator.node.protocol.series import Series
 from orchestrator.node.supervise.logfile import LogFile
 from orchestrator.plan.model import Plan
 from orchestrator.run.records.store import Chunk, locked, store_of, try_lock

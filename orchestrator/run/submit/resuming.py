@@ -1,4 +1,7 @@
-"""Gathers what a launch needs to choose its checkpoint: the other nodes, the synced code, and the run of `--from`."""
+"""Gathers what a launch needs to choose its checkpoint: the other nodes, the synced code, and the run of `--from`.
+
+What reads checkpoints is imported where it is used, since a job that has none should not wait for it to load.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +14,20 @@ from itertools import islice
 
 from orchestrator.errors import InputError, OrchError
 from orchestrator.inventory.model import Cluster, Job, Node
-from orchestrator.node.protocol.checkpoints import FollowUp
 from orchestrator.node.protocol.loss import Divergence
 from orchestrator.node.protocol.roles import machine_of
 from orchestrator.node.protocol.snapshots import Item
 from orchestrator.remote.connector import Connector
 from orchestrator.remote.fleet import Fleet
 from orchestrator.remote.session import Session
-from orchestrator.run.contact import checkpoints, code, lookup
+from orchestrator.run.contact import code, lookup
 from orchestrator.run.contact.visit import Contact
 from orchestrator.run.options import LaunchOptions
 from orchestrator.run.records.runs import Run, all_runs
 from orchestrator.run.records.status import status
 from orchestrator.run.state import alerts
 from orchestrator.templates import prepare
-from orchestrator.transfer import snapshot, training
+from orchestrator.transfer import snapshot
 from orchestrator.transfer.launching import Launching, Lineage, Origin
 
 _EARLIER_RUNS = 20
@@ -81,6 +83,10 @@ def _note_follow_up(run: Run, forerunner: Run, members: Fleet) -> None:
     """Record on the forerunner's disks that this job begins, so that nothing which it saves passes for the user's."""
     if forerunner.has_own_folder or not prepare.has_checkpoints(forerunner.cluster.job):
         return
+    from orchestrator.node.protocol.checkpoints import FollowUp
+    from orchestrator.run.contact import checkpoints
+    from orchestrator.transfer import training
+
     with suppress(OrchError):  # the forerunner has not used these nodes
         pool = checkpoints.pool_of(forerunner, members.sessions)
         code_digest = training.of_code(_synced(run), prepare.checkpoint_folder(forerunner.cluster.job)[0], pool.first)
@@ -115,6 +121,7 @@ def launching(
             _note_follow_up(run, Run(options.after), members)
         yield base
         return
+    from orchestrator.run.contact import checkpoints
 
     sessions = {**members.sessions, **spares.sessions}
     opened: list[Session] = []

@@ -10,7 +10,8 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Mapping, NamedTuple
 
-from ...protocol.checkpoints import AttemptStart, CheckpointScan, DiskScan, Files, Manifest, Pointer, Training
+from ...protocol.checkpoints import CheckpointScan, DiskScan, Files, Manifest
+from ...protocol.copying import AttemptStart, Pointer, Training
 from ..manifests import fileinfo, names, pointers
 from ..manifests.catalog import Catalog, was_written_by_job
 from . import completeness

@@ -9,7 +9,8 @@ from __future__ import annotations
 import posixpath
 from dataclasses import dataclass, field
 
-from ...protocol.checkpoints import AttemptStart, Manifest
+from ...protocol.checkpoints import Manifest
+from ...protocol.copying import AttemptStart
 from ...protocol.loss import Loss
 from ..manifests import fileinfo, layouts, names, training_diff
 from ..manifests.catalog import Catalog

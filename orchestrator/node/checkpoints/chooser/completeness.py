@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Dict, Iterable, NamedTuple, Sequence, Tuple
 
-from ...protocol.checkpoints import CheckpointScan, Series
+from ...protocol.checkpoints import CheckpointScan
+from ...protocol.series import Series
 from ..manifests import fileinfo, layouts, pointers
 
 Shape = Dict[int, Tuple[int, int]]  # the number of files and of bytes, by rank

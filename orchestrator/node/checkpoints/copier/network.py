@@ -15,7 +15,8 @@ from ...convert import from_json, to_json
 from ...files import batches, trees
 from ...files.incoming import IncomingFiles
 from ...protocol import Refusal
-from ...protocol.checkpoints import AskCopier, Claim, Copying, Fetch, FileToFetch, LinkNewSave, Scan, StoreManifest
+from ...protocol.checkpoints import AskCopier, Claim, Fetch, FileToFetch, LinkNewSave, Scan, StoreManifest
+from ...protocol.copying import Copying
 from ...protocol.files import Entry, EntryKind
 from ...threads import in_background
 from ..disk import container_access, handlers, listing

@@ -17,7 +17,8 @@ from typing import Any, Iterator
 from ... import peers
 from ...convert import dumps, from_json
 from ...protocol import Refusal
-from ...protocol.checkpoints import AskCopier, CopierNews, CopierOrder, Copying, Resumption
+from ...protocol.checkpoints import AskCopier
+from ...protocol.copying import CopierNews, CopierOrder, Copying, Resumption
 from ...threads import in_background
 from .. import restore
 from ..chooser.choice import Criteria

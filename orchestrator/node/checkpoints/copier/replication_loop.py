@@ -9,8 +9,9 @@ from math import inf
 from typing import Callable, Sequence
 
 from ...protocol import Refusal
-from ...protocol.checkpoints import BeginAttempt, Series
+from ...protocol.copying import BeginAttempt
 from ...protocol.loss import Loss
+from ...protocol.series import Series
 from ...threads import in_background
 from ..disk import listing, unmatched
 from ..disk.backup_store import BackupStore

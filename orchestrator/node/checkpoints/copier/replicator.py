@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from typing import Collection, Sequence
 
 from ...protocol.checkpoints import (
-    BeginAttempt,
     Claim,
     DiskScan,
     DropNewLinks,
@@ -27,11 +26,12 @@ from ...protocol.checkpoints import (
     ReopenStore,
     Rotate,
     Scan,
-    Series,
     StoreManifest,
 )
+from ...protocol.copying import BeginAttempt
 from ...protocol.loss import Loss
 from ...protocol.runs import Checkpoint
+from ...protocol.series import Series
 from ..chooser import before_nan, completeness
 from ..chooser.candidates import Candidate, CandidateFinder, LiveHistory
 from ..manifests import fileinfo, names, pointers

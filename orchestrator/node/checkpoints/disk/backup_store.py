@@ -18,7 +18,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ...protocol import Refusal
-from ...protocol.checkpoints import AttemptStart, FollowUp, LocalState, Manifest, OurPointers, Pointer, Series, Tenant
+from ...protocol.checkpoints import FollowUp, LocalState, Manifest, OurPointers
+from ...protocol.copying import AttemptStart, Pointer, Tenant
+from ...protocol.series import Series
 from ...supervise import store
 from ..manifests import names
 from . import legacy_store

@@ -14,8 +14,8 @@ from typing import Any
 from ... import shipping
 from ...convert import dumps
 from ...protocol import Refusal
-from ...protocol.checkpoints import Series
 from ...protocol.commands import Environment, Outlet
+from ...protocol.series import Series
 from ...runtime import shell
 from . import handlers
 

@@ -12,8 +12,6 @@ from typing import Any, Callable
 from ...convert import from_json
 from ...protocol import Refusal
 from ...protocol.checkpoints import (
-    AttemptStart,
-    BeginAttempt,
     CheckpointScan,
     Claim,
     DiskScan,
@@ -33,9 +31,10 @@ from ...protocol.checkpoints import (
     ReopenStore,
     Rotate,
     Scan,
-    Series,
     StoreManifest,
 )
+from ...protocol.copying import AttemptStart, BeginAttempt
+from ...protocol.series import Series
 from ...supervise import store
 from ..manifests import catalog, fileinfo, layouts, names
 from . import legacy_store, listing, placing, space

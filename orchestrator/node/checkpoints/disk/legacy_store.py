@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import stat
 
-from ...protocol.checkpoints import AttemptStart, FileInfo, LocalState, Manifest, Training
+from ...protocol.checkpoints import FileInfo, LocalState, Manifest
+from ...protocol.copying import AttemptStart, Training
 from ...protocol.legacy_checkpoints import LegacyManifest, LegacyStart, TrainingRecord
 from ...supervise import store
 from ..manifests.names import BACKUP_STORE

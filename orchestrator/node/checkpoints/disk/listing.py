@@ -10,7 +10,9 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
-from ...protocol.checkpoints import CheckpointScan, FileInfo, Files, Pointer, Series
+from ...protocol.checkpoints import CheckpointScan, FileInfo, Files
+from ...protocol.copying import Pointer
+from ...protocol.series import Series
 from ...supervise import store
 from ..chooser import completeness
 from ..manifests import fileinfo, layouts, names, pointers

@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...protocol import Refusal
-from ...protocol.checkpoints import FileInfo, LocalState, Manifest, Place, Pointer, Series
+from ...protocol.checkpoints import FileInfo, LocalState, Manifest, Place
+from ...protocol.copying import Pointer
+from ...protocol.series import Series
 from ..chooser import completeness
 from ..manifests import fileinfo, names, pointers
 from . import listing

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from ... import sysfs
-from ...protocol.checkpoints import Series
+from ...protocol.series import Series
 from ..manifests import fileinfo, names
 from . import listing
 

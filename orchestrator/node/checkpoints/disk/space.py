@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from ...protocol.checkpoints import Series
+from ...protocol.series import Series
 from ..manifests import fileinfo, names
 from .backup_store import BackupStore
 

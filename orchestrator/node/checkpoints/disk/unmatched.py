@@ -7,7 +7,7 @@ import re
 from collections import deque
 from contextlib import suppress
 
-from ...protocol.checkpoints import Series
+from ...protocol.series import Series
 from ..manifests import names
 
 _LIKE_A_CHECKPOINT = re.compile(r"(?i)(checkpoint|ckpt|ck|step|iter|epoch)\D{0,2}[0-9]|\.ckpt$|[0-9]\.pth?$")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Collection, Dict, Iterable, List, Mapping, NamedTuple, Sequence, Tuple
 
-from ...protocol.checkpoints import AttemptStart, DiskScan, FileInfo, Files, FileToFetch, Manifest, Rollback, Series
+from ...protocol.checkpoints import DiskScan, FileInfo, Files, FileToFetch, Manifest
+from ...protocol.copying import AttemptStart, Rollback
+from ...protocol.series import Series
 from . import fileinfo, names
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import posixpath
 import re
 
-from ...protocol.checkpoints import Pointer, Series
+from ...protocol.copying import Pointer
+from ...protocol.series import Series
 from . import names
 
 # Of DeepSpeed, Megatron and verl, detectron2, and ms-swift.

@@ -9,7 +9,7 @@ import difflib
 import re
 from contextlib import suppress
 
-from ...protocol.checkpoints import Training
+from ...protocol.copying import Training
 
 COMMAND = "the command"
 CODE = "the code or synced data"
