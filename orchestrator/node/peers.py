@@ -48,8 +48,7 @@ class Link:
     def __init__(self, streams: Sequence[tls.Stream], request: Any) -> None:
         self.request = request
         self._streams = streams
-        if len(streams) > 1:
-            _keep_freed_memory()
+        _keep_freed_memory()
 
     def send(self, events: Events) -> None:
         """Send each event with its blob, and then the end, or the error that cut them short. Raises Broken."""
@@ -92,9 +91,7 @@ class Link:
             worker.next_result()
 
     def _receive_frames(self) -> Iterator[Frame]:
-        if len(self._streams) == 1:
-            while True:
-                yield self._streams[0].receive()
+        """Yield the frames in order. The next ones are decrypted while the caller writes this one to its disk."""
         busy: deque[Worker] = deque()
         for stream, worker in itertools.cycle([(stream, Worker()) for stream in self._streams]):
             worker.give(stream.receive)
