@@ -32,6 +32,7 @@ class Clue:
     confirmed: bool = False  # a parent process has since reported a failure
     outlived: bool = False  # the job went on after it
     late: bool = False  # it came after the training had finished, or the launcher had been told to stop
+    before_any_death: bool = False  # no launcher had yet reported one
     number: int = 0  # its place among the lines that were read
     seen_at: int = 0  # `Survival.activity` when it was last printed
     lifetime: int = LONG_LIFETIME
@@ -63,6 +64,16 @@ class Clue:
     def uncaught(self) -> bool:
         """True for an exception that reached the top of its stack."""
         return self.traceback is not None and self.traceback.uncaught
+
+    @property
+    def relayed(self) -> bool:
+        """True for an exception that one rank passed on to the others."""
+        return self.traceback is not None and self.traceback.rank is not None
+
+    @property
+    def may_be_optional(self) -> bool:
+        """True for a failed import. Libraries often print one, and do without."""
+        return self.line.startswith(("ImportError", "ModuleNotFoundError"))
 
     @property
     def catchable(self) -> bool:

@@ -7,8 +7,6 @@ from orchestrator.failures.launchers import LauncherLog
 from orchestrator.failures.survival import Survival
 
 _LOST_CONTACT = re.compile("Connection|Timeout|Broken ?[Pp]ipe|socket")
-_OPTIONAL_IMPORT = ("ImportError", "ModuleNotFoundError")  # libraries often print these, and do without
-_DEPTH_OF_AN_EXPECTED_ERROR = 2  # one that is caught within this many calls was expected
 
 
 class Collector:
@@ -101,7 +99,7 @@ class Collector:
                 continue
             if clue.host and earlier.confirmed and earlier.precise and not clue.signature:
                 continue  # Ray passes on the error of a task that missed the worker which died of the earlier one
-            optional = earlier.line.startswith(_OPTIONAL_IMPORT)
+            optional = earlier.may_be_optional
             longest_gap = 0 if optional else SHORT_LIFETIME
             just_before = self._survival.activity_since(earlier) <= longest_gap and not earlier.doubtful
             just_before = just_before and not earlier.handled
@@ -141,4 +139,4 @@ def _says_more(first: Clue, second: Clue) -> bool:
         return second.role != "symptom" or first.role == "symptom"
     if second.role != "cause":
         return not _LOST_CONTACT.search(first.line)
-    return bool(first.signature) or first.traceback.depth > _DEPTH_OF_AN_EXPECTED_ERROR
+    return bool(first.signature) or not first.traceback.is_shallow

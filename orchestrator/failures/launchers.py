@@ -68,6 +68,7 @@ _DEATHS = [
         rf"(?P<code>\d{{1,3}}))",
         rf"(?:^|line \d+: +\d+ |Fatal Python error: )(?P<name>{_WORDS})(?:$| +\(core dumped\)|  )",
         r"killed by signal: (?P<name>Killed|Segmentation fault|Aborted)",  # a data loader's worker
+        r"^(?:State: FAILED \(|Exited with )exit code (?P<code>\d{1,2})[).]$",  # the closing reports of seff and LSF
     )
 ]
 _SUMMARY_TITLE = re.compile(r"\S+ FAILED")
@@ -92,9 +93,12 @@ _DEAD_RANK = re.compile(
     r"|rank (\d{1,7}) with PID .* exited on$"
 )
 _ITS_CODE = re.compile(r"Exit code: +(?P<code>-?\d{1,3})$|^signal (?P<signal>\d{1,2}) \(.*")
-_FROM_A_SHELL = re.compile(r"line \d+: +\d+ ")
+# A script goes on after its shell's report, and a scheduler may append the next job to the same file.
+_MORE_MAY_FOLLOW = re.compile(r"line \d+: +\d+ |^State: FAILED|^Exited with")
 # SGLang ends itself with KILL, as Slurm ends a job.
-_KILLS_ITSELF = re.compile(r"Received sigquit from a child|SIGQUIT received|, in _wait_and_warmup$")
+_KILLS_ITSELF = re.compile(
+    r"Received sigquit from a child|SIGQUIT received|, in _wait_and_warmup$|srun: Job step aborted"
+)
 _CLEANS_UP_WITH_KILL = re.compile(r"KILLED BY SIGNAL|exited with code 137$")  # MPICH, compose
 _TIMESTAMP = re.compile(r"\b[EW](\d{4} \d\d:\d\d:\d\d\.\d+) ")
 _MOST_PROCESSES = 256
@@ -110,7 +114,7 @@ class Death:
     rank: int | None = None
     may_be_clean_up: bool = False  # a KILL may have come from its own launcher
     sender: Sender = ""
-    late: bool = False  # it was reported after the launcher had been told to stop
+    late: bool = False  # it was reported after the launcher had been told to stop, or had reported a death
 
 
 def signal_from_outside(signal: str, line: str, time: float | None, sender: Sender = "") -> Death:
@@ -132,6 +136,7 @@ class LauncherLog:
     def __init__(self, first_rank: int | None) -> None:
         self.deaths: dict[str, Death] = {}  # by pid, or by exit code where no pid is given
         self.signalled: Death | None = None  # the launcher itself was told to stop
+        self.job_cancelled = False  # Slurm ended the whole job, and not just one of its steps
         self.stopped_workers: Death | None = None  # it stopped workers unasked, which it does when one has died
         self.stopped_pids: set[str] = set()
         self.timestamp = ""  # torchrun's, at the first death
@@ -157,6 +162,7 @@ class LauncherLog:
         self.timestamp = ""
         if self.signalled and self.signalled.sender == "slurm-requeue":
             self.signalled = None
+            self.job_cancelled = False
             self._kills_itself = False
         self.may_restart = False
         self.gave_up = False
@@ -182,15 +188,13 @@ class LauncherLog:
         if found := _SIGNALLED.search(text):
             self._note_signal(signal_from_outside(found[1] or found[2], text, time))
         elif _CANCELLED.search(text):
-            self._kills_itself = True
+            self.job_cancelled |= "*** JOB " in text
             self._note_signal(Death(-_SIGTERM, text, time, sender=self._who_cancelled(text)))
             self.may_restart |= "REQUEUE" in text
         elif _ENDED_BY_A_SCHEDULER.search(text):
-            self._kills_itself = True
             self.signalled = Death(-_SIGTERM, text, time, sender="scheduler")  # LSF begins with an INT, like Ctrl-C
             self.deaths.pop(f"code {-_NUMBERS['SIGUSR2']}", None)  # its warning
         elif _INTERRUPTED.search(text):
-            self._kills_itself = True
             self.interrupted(time, text)
         elif _SRUN_STOPS_THE_REST.search(text):
             self._kills_itself = True
@@ -248,7 +252,8 @@ class LauncherLog:
             code, pid = found.groups()
             if pid not in self._forced_pids and len(self.deaths) < _MOST_PROCESSES:
                 if pid not in self.deaths:
-                    self.deaths[pid] = Death(int(code), text.strip(), time, may_be_clean_up=pid in self.stopped_pids)
+                    may_be_clean_up = pid in self.stopped_pids or self.signalled is not None
+                    self.deaths[pid] = Death(int(code), text.strip(), time, may_be_clean_up=may_be_clean_up)
                 self.deaths[pid].rank = self.summary_rank
                 if pid in self.stopped_pids and int(code) == -_SIGTERM and not self.signalled:
                     self.deaths[pid].sender = "launcher"
@@ -260,9 +265,11 @@ class LauncherLog:
         if not self.timestamp and (timestamp := _TIMESTAMP.search(text)):
             self.timestamp = timestamp[1]
         code = _exit_code(fields)
-        if not code or len(self.deaths) >= _MOST_PROCESSES or (code == -_SIGKILL and self._kills_itself):
+        # Whoever asks a job to stop kills it when it does not.
+        is_clean_up = code == -_SIGKILL and (self._kills_itself or self.signalled)
+        if not code or is_clean_up or len(self.deaths) >= _MOST_PROCESSES:
             return
-        if "pid" in fields or _FROM_A_SHELL.search(text):  # torchrun may restart, and a script goes on
+        if "pid" in fields or _MORE_MAY_FOLLOW.search(text):  # torchrun, which gives the pid, may restart
             self.may_restart = True
         rank = self._rank(fields, writer)
         death = Death(code, text, time, rank, may_be_clean_up=bool(_CLEANS_UP_WITH_KILL.search(text)))

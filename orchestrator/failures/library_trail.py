@@ -70,6 +70,23 @@ _BOOTSTRAP = Place(
     "`orch discover` lists them. Check the firewall too.",
     is_local=False,
 )
+_DRIVER = Place(
+    files=r"(?:nvml|cuda|rocm|smi)_?wrap\.cc",
+    words=r"\bnvml[A-Z]|(?:ROCm|AMD) SMI",
+    variables=r"SMI",
+    failed_to="ask the driver about this node's GPUs",
+    fix="The network is not involved. See whether `amd-smi` or `nvidia-smi` lists every GPU where the job runs, and "
+    "read `dmesg -T`. A container needs the GPUs' devices and /sys.",
+    is_local=True,
+)
+_ARGUMENTS = Place(
+    files=r"\b(?:argcheck|tuning)\.cc",
+    words=r"(?i)algorithm/protocol|\binvalid (?:rank|root|config|type|reduction)",
+    variables=r"ALGO|PROTO",
+    failed_to="accept a setting or an argument",
+    fix="Unset NCCL_ALGO and NCCL_PROTO if you set them, and check the ranks, the world size and the call's arguments.",
+    is_local=True,
+)
 _PROXY = Place(
     files="",
     words="",
@@ -79,7 +96,8 @@ _PROXY = Place(
     "Read the node's first NCCL WARN under `--set env.NCCL_DEBUG=INFO`.",
     is_local=False,
 )
-_PLACES = (_FABRIC, _TOPOLOGY, _PEER_TO_PEER, _BOOTSTRAP)  # the first that fits wins: net_ib/ has a p2p.cc too
+# The first that fits wins: net_ib/ has a p2p.cc too, and graph/ has tuning.cc.
+_PLACES = (_FABRIC, _ARGUMENTS, _TOPOLOGY, _PEER_TO_PEER, _DRIVER, _BOOTSTRAP)
 
 
 class LibraryTrail:

@@ -35,6 +35,7 @@ _NOT_A_HOST = re.compile(
     r"|slurmstepd.*|nohup|bash"
 )
 _ABOUT_A_HOST = re.compile(r"pdsh@\S+ ([\w.-]+): |(?=srun: error: \S+ tasks? (\d+))|(?=([\w.-]+) exited with code)")
+_ABOUT_EVERY_TASK = ("srun: Terminating", "srun: Job step aborted")
 _DUMP = re.compile(r"(?:Current thread|Thread) 0x|Timeout \(\d|\s+File \"|\s*$")
 _BINARY = re.compile(r"[\x01-\x06\x10-\x19]")
 _STACK_KEYS = ("exc_info", "exception", "stack_trace", "traceback")
@@ -200,6 +201,10 @@ def _split_by_host(path: Path) -> list[NodeEvidence]:
             if (prefix := line[:width]) in hosts_by_prefix:  # many times quicker than the patterns
                 host = hosts_by_prefix[prefix]
                 parts.setdefault(host, []).append(line[width:])
+                continue
+            if line.startswith(_ABOUT_EVERY_TASK):
+                for name in files:
+                    parts.setdefault(name, []).append(line)
                 continue
             named, rest = _host(line)
             if named in files or (named and len(files) < _MOST_HOSTS and not line.startswith("srun: ")):

@@ -6,6 +6,8 @@ Only an error of none of these origins is taken for a fault at the line that rai
 import re
 from collections.abc import Sequence
 
+from orchestrator.failures.tracebacks import Traceback
+
 _LOADER = re.compile(r"\.so(?:\.[\d.]+)?: |loading shared libraries|from shared object|\bdlopen\b|\bELF \w")
 # glibc's words, and what to do about each.
 _LOADER_ADVICE = (
@@ -26,7 +28,7 @@ _LOADER_ADVICE = (
 _CLIENTS = (
     "requests|urllib3?|httpx|httpcore|aiohttp|http|botocore|boto3|s3fs|gcsfs|google.api_core|google.auth|azure|grpc"
     "|openai|anthropic|litellm|redis|pymongo|psycopg2?|websockets?|xmlrpc|ssl|pymysql|paramiko|kubernetes|minio|oss2"
-    "|wandb|swanlab|mlflow|comet_ml|neptune|clearml"
+    "|fsspec.(?:exceptions|asyn)|wandb|swanlab|mlflow|comet_ml|neptune|clearml"
 )
 _RAISED_BY_A_CLIENT = re.compile(rf"(?:{_CLIENTS})\.[\w.]+(?::|$)")
 _FRAME_OF_A_CLIENT = re.compile(rf"(?:-packages|/lib/python[\d.]+)/(?:{_CLIENTS})/")
@@ -35,13 +37,15 @@ _ANSWER = re.compile(
     r"(?:Error|Exception)\b"
     r"|https?://\S+ (?:returned|answered|failed|timed out)|HTTPS?ConnectionPool|\brequest.?id\b\W{1,4}\w|\bAWS Error"
     r"|\bupstream (?:connect|request)|\braised \w*(?:API|HTTP|Connect|RateLimit)\w*"
+    r"|\bRemoteDisconnected\b|\bendpoint URL\b|\bcurl(?: -|: \(\d| error)"
     r"|\bcurlCode\b|\bin bucket '|^\w+[._]hub\.errors\.(?!\w*Validation)"
     r"|\b(?:Client|Server) Error\b|\bfor url\b|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"
     r"|rate.?limit|(?:invalid|incorrect|no) (?:api.?key|user token)|\bon the Hub\b"
     r"|\b40[13]\W{1,3}(?:Unauthorized|Forbidden)"
 )
 _STATUS = re.compile(
-    r"(?i)(?:\bHTTP(?: Error| status)?|\bstatus(?:[ _]code)?|\b(?:error|response) code|returned error|['\"]code)"
+    r"(?i)(?:\bHTTP(?: Error| status)?|\bstatus(?:[ _]code)?|\b(?:error|response) code|returned error|answered"
+    r"|['\"]code)"
     r"\W{1,4}([45]\d\d)\b"
 )
 _REMOTE_ADVICE = (
@@ -106,11 +110,20 @@ _ENVIRONMENT = re.compile(r"(?i)\b(?:conda|mamba|lmod|virtualenv)|\bmodule(?:fil
 _MISSING_PATH = re.compile(r"(?i)(?=.*(?:^|\W)/\w).*(?:\bmissing\b|no such file|does not exist|not present)")
 
 
-def advice(message: str, frames: Sequence[str] = ()) -> str | None:
-    """Return what to do about an error that did not begin in the job's code, or None if it probably did.
+def advice(message: str, traceback: Traceback | None = None) -> str | None:
+    """Return what to do about an error that did not begin in the job's code, or None if it probably did."""
+    frames = traceback.last_frame if traceback else []
+    if fix := _advice_from_outside(message, frames):
+        return fix
+    if message.startswith("SystemError: "):  # Python raises it when a C extension breaks its rules
+        return "A compiled extension failed. Reinstall it, in a version that fits the installed torch and NumPy."
+    if traceback and traceback.in_import:
+        return "A package failed as it was imported. Its version may not fit the others (`pip check`), or this machine."
+    return None
 
-    `frames` are the lines of its innermost frame.
-    """
+
+def _advice_from_outside(message: str, frames: Sequence[str]) -> str | None:
+    """Return the advice that the error's words call for. `frames` are the lines of its innermost frame."""
     if _LOADER.search(message):
         return f"The system's loader could not load a library. {_choose(_LOADER_ADVICE, message)}"
     if "getpwuid()" in message:

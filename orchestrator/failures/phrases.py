@@ -38,8 +38,8 @@ SERIOUS = re.compile(
 )
 # An error about one of many items counts only as a log's very last line.
 ABOUT_ONE_ITEM = re.compile(r"(?i)\b(?:row|sample|example|item|record|image|prompt|document) #?\d+\b")
-# A command's own complaint, such as `df: ...`. Whatever ran that command may go on.
-FROM_A_COMMAND = re.compile(r"(?!error)[a-z/][\w/.+-]*: |Error: ")
+# The complaint of a small command with which a script prepares or tidies up.
+FROM_A_UTILITY = re.compile(r"(?:cat|chmod|chown|cp|df|du|find|grep|head|ln|ls|mkdir|mv|rm|rmdir|sed|tail|touch): ")
 BEGINS_WORK = re.compile(r"(?:\[[^\]]*\] ?)*(?:Load|Download|Start|Launch|Initiali[sz]|Build|Prepar|Tokeniz)ing\b")
 # These count only as the last words of a log in which no training has begun.
 GIVES_UP = re.compile(
@@ -84,9 +84,12 @@ FINISHED = re.compile(
 SCRIPT_ENDED = re.compile(
     r"(?i)\b(?:run|job) (?:is |has )?(?:complete|finished|done|ended)"
     r"|^\W*(?:(?:end|finish|elapsed|total|wall)[ _]?time|elapsed|duration|exit (?:code|status)|(?:ended|finished) at)\b"
+    r"|^(?:job id|cluster|user/group|(?:submit|start) time|nodes|cores(?: per node)?|job wall-clock time"  # seff
+    r"|(?:cpu|memory) (?:utilized|efficiency)) *: "
 )
 # Only a program that really finished prints these.
 TRAINER_ENDED = re.compile(r"train_runtime|exits successfully|`Trainer\.fit` stopped|Avg bus bandwidth")
+TRAINING_ENDED = re.compile(rf"{TRAINER_ENDED.pattern}|Final validation metrics|(?i:training (?:complete|finished))")
 # A torchrun attempt came to an end of its own: it finished, or crashed.
 ATTEMPT_ENDED = re.compile(r"train_runtime|(?i:training (?:complete|finished))|failed \(exitcode: -(?:7|9|11)\)")
 # A server answers requests, or a loop counts on.

@@ -102,6 +102,19 @@ class LogReader:
         clue, death = self._stop_notice
         return None if clue.outlived else death
 
+    @property
+    def only_helpers_were_cancelled(self) -> bool:
+        """True if training had finished, and then Slurm ended a step that was left, or the script cancelled itself."""
+        by_the_script = any(raw.startswith("+ scancel ") for raw in self._recent)
+        if self.launcher.job_cancelled and not by_the_script:
+            return False
+        for raw in reversed(self._recent):
+            if phrases.TRAINING_ENDED.search(raw):
+                return True
+            if loss_in(raw) is not None or phrases.BEGINS_WORK.match(raw):  # another stage had begun
+                return False
+        return False
+
     def last_words(self, rank: int | None) -> str | None:
         """Return the last line that this rank may have printed before it died, as `sys.exit("why")` does."""
         for raw in reversed(self._recent):
@@ -260,8 +273,10 @@ class LogReader:
         if line.text[0] in " \t" or " " in clue.line:
             clue.line = f"{clue.line} {line.text.strip()}"
             if not clue.precise:
-                is_wait = clue.kind in waiting.KINDS_OF_WAITING
-                clue.signature = signatures.match(clue.line) or (clue.signature if is_wait else None)
+                assert clue.traceback
+                wait = clue.signature if clue.kind in waiting.KINDS_OF_WAITING else None
+                wait = wait or waiting.signature_of_wait(clue.line, clue.traceback)
+                clue.signature = signatures.match(clue.line) or wait
 
     def _read_below_exception(self, line: ParsedLine) -> None:
         """Keep the lines below a vague exception, which may show that it only ended a wait."""
@@ -311,6 +326,7 @@ class LogReader:
     def _new_clue(self, signature: Signature | None, time: float | None, line: ParsedLine) -> Clue:
         clue = Clue(signature, line.text, time, line.rank, process=line.process, host=line.host)
         clue.number = self._lines_read
+        clue.before_any_death = not self.launcher.deaths
         if clue.kind == "collective-error" and (warning := _unless_outlived(self._nccl_warning)):
             clue.library_error = warning.line
         elif clue.kind == "collective-error":
@@ -329,6 +345,8 @@ class LogReader:
         known = signatures.match(line.text, "\n".join(traceback.frames))
         is_vague = not known or known.role == "wrapper" or known is signatures.BY_KIND["collective-error"]
         wait = waiting.signature_of_wait(line.text, traceback) if is_vague else None
+        if known is signatures.BY_KIND["rendezvous-timeout"] and waiting.job_had_formed(traceback):
+            known = signatures.BY_KIND["collective-timeout"]  # later collectives use the same store
         if known and wait and wait.kind == "wait-timeout" and line.rank is None:
             wait = None  # a parent that waited for its child says so better
         clue = self._new_clue(wait or known, time, line)
@@ -395,6 +413,7 @@ class LogReader:
         clue = self._new_clue(None, notice.time, line)
         if line.process:  # one worker of many
             clue.lifetime = SHORT_LIFETIME
+        notice.late = bool(self.launcher.deaths)
         self._stop_notice = clue, notice
         self._survival.watch(clue)
 
@@ -416,7 +435,10 @@ class LogReader:
         last = self.clues[-1]
         if self._survival.activity_since(last) or not phrases.GOES_ON.search(text):
             return
-        handled = not last.uncaught if last.traceback else "retry" in text.lower()
+        if last.traceback:
+            handled = not last.uncaught or last.may_be_optional
+        else:
+            handled = "retry" in text.lower()
         if handled:
             last.doubtful = True
 

@@ -18,6 +18,7 @@ _COUNT_OF_A_BAR = re.compile(r"\| *(\d{1,12})/\d+ \[")
 _ACTIVITY_OF_A_STEP = 30
 _STEPS_THAT_SHOW_A_RESTART = 3
 _LINES_TO_CATCH_UP_ON = 8
+_LONGEST_MESSAGE = 12  # lines; more than these after an exception are no part of it
 
 
 class Survival:
@@ -127,15 +128,22 @@ class Survival:
             elif same_process and self._was_only_quoted(clue):
                 self._note_handled(clue)
             elif clue.traceback.was_caught and clue.role == "cause" and not clue.handled:
-                # Where the line may be another process's, only a logger shows that the exception was expected.
-                went_on = not clue.precise or self.activity_since(clue) >= SHORT_LIFETIME
-                if same_process or (clue.traceback.logged_as_error and went_on):
+                if same_process or self._was_expected(clue):
                     self._note_handled(clue)
+
+    def _was_expected(self, clue: Clue) -> bool:
+        """Return True if a caught exception ended nothing, though the lines since may be another process's."""
+        assert clue.traceback
+        lines = self.activity_since(clue)
+        if clue.traceback.logged_as_error:
+            return lines >= SHORT_LIFETIME or not clue.precise
+        return not clue.signature and lines >= (SHORT_LIFETIME if clue.traceback.is_shallow else _LONGEST_MESSAGE)
 
     def _was_only_quoted(self, clue: Clue) -> bool:
         """Return True if a worker has printed on after a whole traceback, as when it runs a model's code in a child."""
+        assert clue.traceback
         is_a_workers = "pid=" in clue.process and clue.kind == "python-exception"
-        return is_a_workers and self.activity_since(clue) >= SHORT_LIFETIME
+        return is_a_workers and (clue.traceback.from_a_snippet or self.activity_since(clue) >= SHORT_LIFETIME)
 
     def _note_handled(self, clue: Clue) -> None:
         clue.handled = True
@@ -203,6 +211,8 @@ def _goes_on_after(error: Clue, line: ParsedLine, same_process: bool) -> bool:
     begins_work = bool(phrases.BEGINS_WORK.match(line.text))
     if "command not found" in error.line:
         return begins_work
+    if phrases.FROM_A_UTILITY.match(error.line):  # under `set -e`, the script would have printed nothing more
+        return True
     if not (error.short_lived or error.line.startswith("Error: ")):
         return False
     among_workers = "pid=" in error.process and "pid=" in line.process  # their parent would report a death

@@ -128,6 +128,8 @@ class Suspect:
         self.log = LogReader(node.lines, node.first_rank, node.stderr)
         # The processes that died without being asked to stop.
         self.deaths = [death for death in self.log.launcher.deaths.values() if death.code not in _ASKED_TO_STOP]
+        if node.state == "unknown" and self.log.stop_notice and not self.log.stop_notice.late:
+            self.deaths = [death for death in self.deaths if death.code != _SIGKILL]  # it did not stop in time
         if self._failed_only_after_it_was_cancelled():
             self.deaths = []
         self._clues = self._clues_that_count()
@@ -222,6 +224,8 @@ class Suspect:
         """Return True if the clue follows from something else on this node. Within a log, order can be trusted."""
         if clue.late and self.node.state == "unknown" and not self.deaths:
             return True
+        if self._tells_of_the_cancellation(clue):
+            return True
         if clue.role == "stall":
             return self._something_died
         if clue.kind == "time-limit":  # more time would only have prolonged a wait
@@ -237,15 +241,22 @@ class Suspect:
             if any(each.signature and clue.kind in each.signature.explains for each in errors_before):
                 return True
         if clue.role == "wrapper":
-            if self._was_cancelled and not self.deaths and clue.traceback and clue.traceback.was_caught:
-                return True  # a signal reaches a job's helpers too, and they may be the first to say so
             died_of_signal = any(death.code < 0 for death in self.deaths)
-            has_cause = any(each.role == "cause" and not each.doubtful for each in current)
+            has_cause = any((each.role == "cause" or each.relayed) and not each.doubtful for each in current)
             return bool(errors_before) or died_of_signal or has_cause
         if clue.kind == "rendezvous-timeout" or (clue.signature and clue.signature.master_unreachable):
             # After a failure, torchrun tries the rendezvous again and finds the master gone.
             return any(each.role != "wrapper" and each.kind != clue.kind for each in errors_before)
         return False
+
+    def _tells_of_the_cancellation(self, clue: Clue) -> bool:
+        """Return True for a report of a helper's end. A signal reaches helpers too, and they may say so first."""
+        if not self._was_cancelled or self.deaths or not clue.signature:
+            return False
+        if clue.role == "wrapper" and clue.traceback and clue.traceback.was_caught:
+            return True
+        # A script that ends of an error leaves steps for Slurm to cancel, so only the whole job's end shows it.
+        return self.log.launcher.job_cancelled and (clue.signature.silent_death or clue.kind == "terminated")
 
     def _candidates(self) -> Iterator[Candidate]:
         for clue in self._clues:
@@ -298,6 +309,10 @@ class Suspect:
     def _is_explained(self, death: Death) -> bool:
         """Return True if some clue says why this process died."""
         if death.code == _SIGKILL:
+            # A launcher reports a death at once, so one that followed a time-out is not what the ranks waited for.
+            time_outs = [clue for clue in self._clues if clue.kind == "collective-timeout" and not clue.doubtful]
+            if any(clue.before_any_death for clue in time_outs):
+                return True
             return any(clue.kind in _KINDS_THAT_END_IN_SIGKILL for clue in self._clues)
         errors = [clue for clue in self._clues if not clue.doubtful and not self._is_stale(clue)]
         if death.code == _SIGBUS and any(clue.kind == "small-shm" for clue in errors):
@@ -331,7 +346,7 @@ class Suspect:
             doubtful=clue.doubtful or self._is_stale(clue),
             signature=clue.signature,
             host=clue.host,
-            relayed=clue.traceback is not None and clue.traceback.rank is not None,
+            relayed=clue.relayed,
         )
         if clue.role == "wrapper" or clue.kind == "collective-error":
             self._add_earlier_error(candidate, clue)
@@ -341,8 +356,7 @@ class Suspect:
             if self.log.library_trail.place(clue.line):
                 self._place_in_library(candidate, clue.line.rpartition("NCCL WARN ")[2].strip())
         elif not clue.signature:
-            frames = clue.traceback.last_frame if clue.traceback else []
-            if fix := origins.advice(clue.line, frames):
+            if fix := origins.advice(clue.line, clue.traceback):
                 candidate.signature = candidate.wording._replace(fix=fix)
         if candidate.doubtful or not self._something_died:
             candidate.discount()
@@ -448,6 +462,8 @@ class Suspect:
             return
 
         is_cancelled = node.state == "unknown" and self._was_cancelled
+        if is_cancelled and self.log.only_helpers_were_cancelled:
+            return
         notice = self.log.stop_notice if node.state == "unknown" else None
         if not is_cancelled and not notice and (sign := self._sign_of_silent_death()):
             yield Candidate(

@@ -19,6 +19,8 @@ _CLEAN_UP_FUNCTIONS = ("__del__", "_run_finalizers", "_exitfunc")
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
 # A handler in one of these surrounds the whole program, which therefore ends after it.
 _ENTRY_POINT = re.compile(r"_*(?:\w+_)?main(?:_\w+)?|_wrap|run_\w*(?:process|engine|core|server|worker)\w*")
+_SNIPPET = re.compile(r'\s*File "(?:<string>|<stdin>|/tmp/tmp[^"]*)", line \d+, in <module>')
+_DEPTH_OF_AN_EXPECTED_ERROR = 2
 _MOST_UNFINISHED = 256
 _LONGEST_GAP = 256  # other lines, after which an unfinished traceback was cut short
 
@@ -42,6 +44,7 @@ class Traceback:
     survivable: bool = False  # in a thread or a request, or logged as a warning
     chained: bool = False  # raised while the one before was handled
     original: bool = False  # the one before passed it on from another process
+    in_import: bool = False  # raised while the user's code imported a library
     expects_frames: bool = False
 
     @property
@@ -56,6 +59,16 @@ class Traceback:
         """True if its own process caught it below any entry point. Ray prints other processes' with their host."""
         return self.depth > 0 and not (self.from_entry_point or self.host or self.original)
 
+    @property
+    def is_shallow(self) -> bool:
+        """True if it went through so few calls that whoever caught it had expected it."""
+        return self.depth <= _DEPTH_OF_AN_EXPECTED_ERROR
+
+    @property
+    def from_a_snippet(self) -> bool:
+        """True if it was raised by code that has no file of its own, such as a model's answer in a sandbox."""
+        return bool(self.last_frame and _SNIPPET.match(self.last_frame[0]))
+
     def add_frame(self, text: str, path: str, function: str | None) -> None:
         if not self.depth:
             self.uncaught = function in _OUTERMOST
@@ -68,6 +81,9 @@ class Traceback:
         self.last_frame = [text.strip("│").rstrip()]
         if not _LIBRARY.search(path):
             self.own_frame = self.last_frame
+            self.in_import = False
+        elif function == "<module>" and self.own_frame and "-packages/" in path:
+            self.in_import = True
 
     def add_source(self, text: str) -> None:
         """Keep the line of source under a frame. Rich prints several, and marks the right one with an arrow."""

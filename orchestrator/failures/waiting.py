@@ -32,11 +32,15 @@ _SAYS_COLLECTIVE = re.compile(
     r"|WorkNCCL|coordination ?service|MPI_ERR_"
     r"|waiting (?:for|on) (?:\w+ ){0,2}(?:ranks?\b|peers?\b|(?:main|master) (?:process|node))"
 )
-_TIMED_OUT = re.compile(r"(?i)\btime[d ]{0,2}out|TimeoutError|deadline.exceeded|did not (?:respond|arrive|join)")
+_TIMED_OUT = re.compile(
+    r"(?i)\btim(?:e|ed|ing) ?out|Timeout(?:Error|Exception|:)|deadline.exceeded|did not (?:respond|arrive|join)"
+)
 _AT_THE_START = re.compile(r"init_process_group|rendezvous|in initialize$")
+_FORMS_THE_JOB = re.compile(r"init_process_group|rendezvous|/elastic/|_store_based_barrier")
+_AFTER_THE_START = re.compile(rf", in \w*(?:new_group|{_COLLECTIVE})")
 _PEER_WENT_AWAY = re.compile(
     r"(?i)connection (?:was )?(?:closed|reset|refused|aborted|lost)|broken pipe|(?:socket|pair) clos"
-    r"|(?:read|write) error|\bwritev "
+    r"|(?:read|write) error|\bwritev |unexpected EOF"
     r"|(?:was|is) aborted|(?:remote|peer) \w* ?(?:exited|closed|died)|PROC_(?:FAILED|ABORTED)"
     r"|(?:task|rank|peer)[ :]\d+ (?:is down|died|has (?:died|crashed|exited))"
 )
@@ -51,7 +55,7 @@ _WAS_WAITING = re.compile(
     r"|\bpeers\b|\bRPC call\b|\b(?:ranks|workers|nodes) (?:did not|failed to) (?:reach|arrive|join)"
 )
 _FOR_ITS_OWN_DATA = re.compile(r"(?i)loader|\bbatch|prefetch")  # then this rank is the one that holds up the others
-_RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|Timeout:|\b(?:within|after|for) [\d.]+ ?(?:s|sec\w*|min\w*)\b")
+_RAN_OUT = re.compile(rf"{_TIMED_OUT.pattern}|\b(?:within|after|for) [\d.]+ ?(?:s|sec\w*|min\w*|tries|attempts)\b")
 _LOCK_IS_HELD = re.compile(
     r"(?i)\block\b.{0,300} could not be acquired"
     r"|(?:could ?n.?t|failed to|unable to) (?:acquire|obtain) (?:\w+ ){0,2}lock"
@@ -60,9 +64,11 @@ _LOCK_IS_HELD = re.compile(
 _OTHERS_ARE_LATE = re.compile(
     r"(?i)\b(?:other (?:ranks?|nodes?|processes)|rank[ _](?:0|zero)|main process) "
     r"(?:that )?(?:did ?n.t|never|has not|have not) (?:finish|complete|arrive|write|respond|produce|create|signal)"
+    r"|\b(?:rank[ _](?:0|zero)|main process) (?:did ?n.t|never|has not) .{1,80} (?:within|after) [\d.]+ ?(?:s|min)"
 )
 # The caller's own mistakes, such as an argument named `timeout` of the wrong type.
 _MISTAKE = re.compile(r"(?:Type|Value|Attribute|Name|Key|Index|Assertion|NotImplemented)Error")
+_SAYS_IT_TIMED_OUT = re.compile(r"(?i)timed out|time.?out (?:while |when )?waiting")
 
 
 def raised_in_a_collective(traceback: Traceback) -> bool:
@@ -70,11 +76,17 @@ def raised_in_a_collective(traceback: Traceback) -> bool:
     return bool(_FRAME_IN_A_COLLECTIVE.search("\n".join(traceback.last_frame)))
 
 
+def job_had_formed(traceback: Traceback) -> bool:
+    """Return True if the frames show a collective or a new group, and not the first meeting of the ranks."""
+    frames = "\n".join(traceback.frames)
+    return bool(_AFTER_THE_START.search(frames)) and not _FORMS_THE_JOB.search(frames)
+
+
 def signature_of_wait(message: str, traceback: Traceback) -> Signature | None:
     """Return the signature of a time-out or a lost peer, if this exception was one. `message` may be several lines."""
     if _LOCK_IS_HELD.search(message) or _OTHERS_ARE_LATE.search(message):
         return BY_KIND["wait-timeout"]
-    if _MISTAKE.match(message) and not (_WAS_WAITING.search(message) and "timed out" in message.lower()):
+    if _MISTAKE.match(message) and not (_WAS_WAITING.search(message) and _SAYS_IT_TIMED_OUT.search(message)):
         return None
     if raised_in_a_collective(traceback) or _SAYS_COLLECTIVE.search(message):
         return _wait_in_a_collective(message, traceback)

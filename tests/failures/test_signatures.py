@@ -8,6 +8,7 @@ from orchestrator.failures.verdict import explain
 WARN = "gpu02:4711:4790 [3] misc/ibvwrap.cc:187 NCCL WARN "
 COMPLETION = WARN + "NET/IB: Got completion from peer 192.0.2.2<43767> with "
 GLOO = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/"
+ACTOR_DIED = "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.\n"
 # The libraries' own wording, with made-up names and numbers.
 WORDING = {
     "gpu-out-of-memory": [
@@ -146,7 +147,14 @@ WORDING = {
         "TERM_RUNLIMIT: job killed after reaching LSF run time limit.",
     ],
     "preempted": ["slurmstepd: error: *** JOB 7 ON gpu02 CANCELLED AT 2026-01-01T10:00:00 DUE TO PREEMPTION ***"],
-    "node-lost": ["srun: error: Node failure on gpu03"],
+    "node-lost": [
+        "srun: error: Node failure on gpu03",
+        ACTOR_DIED + "\tthe actor's node was terminated unexpectedly: health check failed",
+    ],
+    "terminated": [
+        ACTOR_DIED + "\tthe actor's node was terminated expectedly: received SIGTERM",
+        ACTOR_DIED + "The actor is dead because it was killed by `ray.kill`.",
+    ],
     "library-missing": ["ImportError: libamdhip64.so.6: cannot open shared object file: No such file or directory"],
     "library-mismatch": ["ImportError: /v/fused.so: undefined symbol: _ZN3c105ErrorC2Ev"],
     "build-failed": ["RuntimeError: Error building extension 'fused_adam'"],

@@ -152,6 +152,25 @@ SIGNATURES = (
         "Slurm preempted the job",
         "Submit it again, or with `--requeue`, and resume from a checkpoint.",
     ),
+    # Ray gives these two below the error of an actor that died.
+    Signature(
+        "terminated",
+        "cause",
+        (r"node was terminated expectedly", r"because it was killed by `ray\.kill`"),
+        "a Ray worker was stopped on purpose: {line}",
+        "Find what stopped it: the job's own code, `ray stop`, a scheduler or a shutdown.",
+        explains=("unknown",),
+        warning=True,
+    ),
+    Signature(
+        "node-lost",
+        "cause",
+        (r"actor's node was (?:terminated unexpectedly|preempted)", r"has died.*Owner's node has crashed"),
+        "a Ray node was lost: {line}",
+        "Check that node's `dmesg` and its raylet's log. A node that is very busy can miss Ray's heartbeats too.",
+        explains=("unknown",),
+        warning=True,
+    ),
     Signature(
         "node-lost",
         "cause",

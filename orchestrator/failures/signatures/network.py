@@ -425,7 +425,7 @@ SYMPTOMS = (
             r"(?:Error|Exception): .*\b[NR]CCL (?:[Ee]rror\b|operation .* failed)",  # as other frameworks pass it on
         ),
         "the collective library failed, and did not say why",
-        "Run again with `--set env.NCCL_DEBUG=INFO`, and try the fabric alone with `orch rccl-bench`. If it is "
+        "Run again with `--set env.NCCL_DEBUG=INFO`, and try the library alone with `orch rccl-bench`. If it is "
         "always the same node, check it with `orch doctor`.",
     ),
 )
