@@ -86,3 +86,13 @@ def test_a_rank_that_prints_only_the_steps_that_it_skips_does_not_speak_for_the_
     logging = read(["step 5001 loss 1.5"])
     assert overall([skipping, logging, None]) == logging
     assert overall([skipping, None]) == skipping
+
+
+def test_a_flood_gives_its_newest_step():
+    assert read(steps("step {} loss 1.5", 1, 2000)).finite_step == 2000
+
+
+def test_a_nan_that_is_far_from_the_end_of_a_flood_is_seen():
+    lines = [*steps("step {} loss 1.5", 1, 900), *steps("step {} loss NaN", 901, 905)]
+    loss = read([*lines, *["eval loss 2.0"] * 200])
+    assert (loss.finite_step, loss.divergence.step) == (900, 901)

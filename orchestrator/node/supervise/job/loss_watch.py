@@ -17,7 +17,7 @@ from ...protocol.loss import Divergence, Loss
 STEPS_TO_DIVERGE = 5
 _MOST_BYTES_KEPT = 1 << 18  # between two reviews
 _MOST_LINES_READ = 500  # in one review
-_MOST_FINITE_LINES_READ = 50  # where none has a NaN, only the newest figures matter
+_LINES_OF_A_SOUND_FLOOD = 50  # where there are more still and none has a NaN, only the newest figures matter
 _NOT_FINITE = re.compile(rb"nan\b|inf\b")
 _LONGEST_LINE = 4000
 _SAME_STEP_SECONDS = 0.1  # lines with no step that come closer together are taken for several ranks' of one step
@@ -62,10 +62,7 @@ class LossWatch:
         lines = [(time, line) for time, data in self._unread for line in data.splitlines() if _may_show_progress(line)]
         self._unread.clear()
         self._unread_bytes = 0
-        lines = lines[-_MOST_LINES_READ:]
-        if not _NOT_FINITE.search(b" ".join(line for _, line in lines).lower()):
-            lines = lines[-_MOST_FINITE_LINES_READ:]
-        for time, line in lines:
+        for time, line in self._worth_reading(lines):
             if self._ends_at_divergence and self._loss and self._loss.is_diverged:
                 break
             text = line[:_LONGEST_LINE].decode(errors="replace")
@@ -77,6 +74,15 @@ class LossWatch:
                 elif point.loss is not None:
                     self._note_finite(point, text, time)
         return self._loss
+
+    def _worth_reading(self, lines: list[tuple[float, bytes]]) -> list[tuple[float, bytes]]:
+        """Return all the lines, unless they are a flood."""
+        if len(lines) <= _MOST_LINES_READ:
+            return lines
+        newest = lines[-_MOST_LINES_READ:]
+        if self._nan_steps or _NOT_FINITE.search(b" ".join(line for _, line in newest).lower()):
+            return newest
+        return newest[-_LINES_OF_A_SOUND_FLOOD:]
 
     def _note_finite(self, point: Progress, text: str, time: float) -> None:
         self._nan_steps.clear()
