@@ -12,7 +12,7 @@ from orchestrator.errors import NotReady
 from orchestrator.inventory.model import Node
 from orchestrator.node import private
 from orchestrator.node.convert import dumps, from_json
-from orchestrator.node.files import ledger, long_json, packs, versions
+from orchestrator.node.files import ledger, long_json, packs, trees, versions
 from orchestrator.node.files.removal import remove_all
 from orchestrator.node.protocol.files import Entry, EntryKind
 from orchestrator.node.protocol.snapshots import CollectCache, Item, Pack
@@ -58,6 +58,33 @@ def test_an_edit_sends_one_pack_and_writes_one_file(project, fleet_in, tmp_path)
     assert sync(fleet, job(plant(project, edited)))["a"].paths == tuple(edited)
     assert harvest(tmp_path / "a") == FILES | edited
     assert len(contents.digests() - before) == 2  # with the listing
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_nodes_edit_that_keeps_size_and_time_is_replaced_and_kept_aside(project, fleet_in, tmp_path, is_packed):
+    if not is_packed:
+        for number in range(1, 6):
+            shutil.rmtree(project / f"package{number}")
+    fleet = fleet_in(tmp_path / "a")
+    sync(fleet, job(project))
+    place = tmp_path / "a/package0/module1.py"
+    before = place.stat()
+    time.sleep(0.05)  # a file system's clock is coarse
+    place.write_text("value = 9\n")
+    os.utime(place, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    assert sync(fleet, job(project))["a"].paths == ("package0/module1.py",)
+    assert place.read_text() == "value = 1\n"
+    assert put_aside(tmp_path / "a") == {"package0/module1.py": "value = 9\n"}
+
+
+def test_a_file_whose_ctime_alone_has_changed_is_hashed_once(tmp_path):
+    place = plant(tmp_path, {"data": "same"}) / "data"
+    files = {"data": ledger.Put(trees.describe(str(place), "data"), trees.digest(str(place)), "", "")}
+    changed_ns = place.stat().st_ctime_ns
+    assert ledger.recheck(files, str(tmp_path), checked_ns=changed_ns - 1)
+    assert not ledger.recheck(files, str(tmp_path), checked_ns=changed_ns)
+    assert list(files) == ["data"]
 
 
 def test_an_unchanged_project_is_not_read(project, monkeypatch):
@@ -160,7 +187,7 @@ def test_a_ledger_of_several_lines_is_read_back_and_a_torn_one_is_empty(tmp_path
     monkeypatch.setattr(ledger, "_FILES_ON_A_LINE", 3)
     files = {f"f{n}": ledger.Put(Entry(f"f{n}", EntryKind.FILE), "digest", "", "project") for n in range(count)}
     path = str(tmp_path / "ledger")
-    ledger.write(path, "/work", files)
+    ledger.write(path, "/work", files, checked_ns=5)
     assert (ledger.read(path), ledger.workdir_of(path)) == (files, "/work")
     os.truncate(path, os.path.getsize(path) - 5)
     assert ledger.read(path) == {}

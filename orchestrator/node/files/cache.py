@@ -53,9 +53,12 @@ class Cache:
     def ledger(self, workdir: str, items: Iterable[Item] = ()) -> dict[str, Put]:
         return ledger.read(os.path.join(self.ledgers, _name_of(workdir)), items)
 
-    def save_ledger(self, workdir: str, files: dict[str, Put]) -> None:
+    def ledger_checked_at(self, workdir: str) -> int:
+        return ledger.checked_at(os.path.join(self.ledgers, _name_of(workdir)))
+
+    def save_ledger(self, workdir: str, files: dict[str, Put], checked_ns: int) -> None:
         self.save_summary(workdir, None)
-        ledger.write(os.path.join(self.ledgers, _name_of(workdir)), workdir, files)
+        ledger.write(os.path.join(self.ledgers, _name_of(workdir)), workdir, files, checked_ns)
 
     def summary(self, workdir: str) -> Summary | None:
         return store.read(os.path.join(self.summaries, _name_of(workdir)), Summary)

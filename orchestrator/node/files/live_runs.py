@@ -58,6 +58,14 @@ def settle(path: str) -> None:
         file.write(b" settled")
 
 
+def time_at(path: str) -> int:
+    """Return the time on the file system that holds the mark, in nanoseconds; 0 if there is no mark."""
+    with suppress(OSError):
+        os.utime(path)
+        return os.stat(path).st_ctime_ns
+    return 0
+
+
 def by_mark(own: str) -> Iterator[User]:
     """Yield the runs that hold a mark beside the mark `own`. Also removes the marks of runs that have ended."""
     folder = os.path.dirname(own)

@@ -32,6 +32,7 @@ class Summary:
     files: List[str]  # noqa: UP006  # the paths of the snapshot's files
     files_digest: str  # of the modes, sizes and times that the ledger has for those
     others: List[Entry]  # noqa: UP006  # folders and links
+    checked_ns: int = 0  # as in the ledger
 
     def holds(self, code: Code, root: str) -> bool:
         """True if it is of this code, and every file is still as orch put it."""
@@ -41,12 +42,14 @@ class Summary:
         try:
             if any(trees.describe(start + entry.path, entry.path) != entry for entry in self.others):
                 return False
-            return _digest(_version(os.lstat(start + path)) for path in self.files) == self.files_digest
+            statuses = (os.lstat(start + path) for path in self.files)
+            untouched = (status for status in statuses if status.st_ctime_ns <= self.checked_ns)
+            return _digest(map(_version, untouched)) == self.files_digest
         except (FileNotFoundError, NotADirectoryError):
             return False
 
 
-def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put]) -> Summary | None:
+def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put], checked_ns: int) -> Summary | None:
     """Return the summary, or None if the snapshot is small, holds data, or is not all in the ledger."""
     if not snapshot.packs or not all(_is_put(item, ledger.get(item.entry.path)) for item in snapshot.items):
         return None
@@ -58,6 +61,7 @@ def of(snapshot: Snapshot, code: Code, ledger: Mapping[str, Put]) -> Summary | N
         files=[entry.path for entry in files],
         files_digest=_digest((stat.S_IFREG | entry.mode, entry.size, entry.mtime_ns) for entry in files),
         others=[entry for entry in entries if entry.kind != FILE],
+        checked_ns=checked_ns,
     )
 
 

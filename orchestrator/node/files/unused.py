@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..protocol.snapshots import RemoveUnused
 from ..rpc.helper import Call
 from ..supervise import store
-from . import live_runs, trees
+from . import ledger, live_runs, trees
 from .cache import Cache
 
 
@@ -17,7 +17,10 @@ def remove(call: Call, request: RemoveUnused) -> None:
     root = trees.absolute(request.workdir)
     if any(live_runs.by_mark(live_runs.mark_path(root, run="", digest="", token=""))) or _has_process(root):
         return
-    for path, put in sorted(Cache(call.state_dir).ledger(root).items(), reverse=True):
+    cache = Cache(call.state_dir)
+    puts = cache.ledger(root)
+    ledger.recheck(puts, root, cache.ledger_checked_at(root))
+    for path, put in sorted(puts.items(), reverse=True):
         place = os.path.join(root, path)
         with suppress(OSError):
             if not put.matches(trees.describe(place, path)):

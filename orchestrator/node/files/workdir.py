@@ -32,7 +32,7 @@ from ..protocol.snapshots import (
 from ..rpc.helper import Call
 from ..runtime import ownership
 from ..supervise import claims, store
-from . import aside, destination, drafts, history, live_runs, long_json, packs, summary, trees
+from . import aside, destination, drafts, history, ledger, live_runs, long_json, packs, summary, trees
 from .cache import Cache
 from .destination import Verdict
 from .home import Home
@@ -61,6 +61,7 @@ class _Findings:
     hard_linked: list[Entry] = field(default_factory=list)  # data that an earlier release shared between runs
     live_runs: set[str] = field(default_factory=set)  # the others in this folder
     needs: Needs = field(default_factory=Needs)
+    has_rechecked: bool = False  # some files were hashed, which the next sync need not do again
 
 
 class _Sync:
@@ -158,6 +159,7 @@ def _compare_all(call: Call, sync: _Sync, request: SurveyWorkdir) -> None:
     found = _Findings(request, snapshot, sync.cache.ledger(sync.root, snapshot.items))
     sync.found = found
     destination.reclaim(sync.root, itertools.chain(found.ledger, (item.entry.path for item in snapshot.items)))
+    found.has_rechecked = ledger.recheck(found.ledger, sync.root, sync.cache.ledger_checked_at(sync.root))
     items = {
         index: item
         for index, item in enumerate(snapshot.items)
@@ -461,13 +463,14 @@ def settle(call: Call, request: SettleWorkdir) -> None:
 def _save_books(sync: _Sync, news: dict[str, Put]) -> None:
     """Bring the ledger and its summary up to date. The findings lose their long lists, which frees much memory."""
     found = sync.found
-    if found.dropped or not news.items() <= found.ledger.items():
+    checked_ns = live_runs.time_at(sync.mark)
+    if found.dropped or found.has_rechecked or not news.items() <= found.ledger.items():
         for path in found.dropped:
             found.ledger.pop(path, None)
         found.ledger.update(news)
-        sync.cache.save_ledger(sync.root, found.ledger)
+        sync.cache.save_ledger(sync.root, found.ledger, checked_ns)
     was_all_compared = not found.needs.login_files and not found.asked.untouched
-    short = summary.of(found.snapshot, sync.code, found.ledger) if was_all_compared else None
+    short = summary.of(found.snapshot, sync.code, found.ledger, checked_ns) if was_all_compared else None
     for long_list in (found.ledger, found.snapshot.items, found.items, found.write):
         long_list.clear()
     if short:
@@ -504,12 +507,12 @@ def find(call: Call, request: FindContents) -> dict[str, str]:
     cache = Cache(call.state_dir)
     root = trees.absolute(request.workdir)
     places = {}
-    ledger = cache.ledger(root)
+    puts = cache.ledger(root)
     for digest, path in request.wanted:
         with suppress(OSError):
             if os.path.isfile(cache.place(digest)):
                 places[digest] = cache.place(digest)
             elif path and (there := trees.describe(os.path.join(root, path), path)) and there.kind == FILE:
-                if _digest_of(os.path.join(root, path), there, ledger.get(path)) == digest:
+                if _digest_of(os.path.join(root, path), there, puts.get(path)) == digest:
                     places[digest] = os.path.join(root, path)
     return places
