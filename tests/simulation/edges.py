@@ -113,7 +113,8 @@ _REPLACEMENTS = {
     "node.supervise.logfile.LogFile": _NoLog,
     "node.runtime.processes.time": threads.time,
     **{f"node.runtime.processes.{name}": stand_in for name, stand_in in node.PROCESS_TABLE.items()},
-    # A laptop's records.
+    # A laptop's connections and records.
+    "run.contact.visit._new_connector": ssh.Connector,
     "files.home": lambda: laptop.RecordPath(""),
     "files.make_private_dir": _nothing,
     "run.records.runs.time": threads.time,

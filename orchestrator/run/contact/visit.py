@@ -55,9 +55,8 @@ class Contact:
     @property
     def connector(self) -> Connector:
         if not self._connector:
-            from orchestrator.remote.connector import Connector  # a look at a run that has ended needs no SSH
-
-            self._connector = Connector(self._access() if callable(self._access) else self._access, self.reporter)
+            access = self._access() if callable(self._access) else self._access
+            self._connector = _new_connector(access, self.reporter)
         return self._connector
 
     @contextmanager
@@ -194,6 +193,12 @@ class Contact:
                 news[name] = report  # or else the node may just not have been told of the attempt yet
         attempt.save_states(news)
         return {name: tail for name, (_, tail) in outcomes.results.items()}, outcomes.errors
+
+
+def _new_connector(access: Access | None, reporter: Reporter) -> Connector:
+    from orchestrator.remote.connector import Connector  # a look at a run that has ended need not load SSH
+
+    return Connector(access, reporter)
 
 
 def _with_clock_offset(held: Holdings, session: Session) -> Holdings:
