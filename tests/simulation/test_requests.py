@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.errors import NotReady
 from tests.simulation import faults
+from tests.simulation.laptop import Command, type_down_after_checkpoint
 from tests.simulation.scripts import in_training, last_reading, members, played, posts, quick_job
 from tests.simulation.world import sleep
 
@@ -50,6 +51,17 @@ def test_drain_now_waits_for_no_checkpoint_and_moves_a_job_of_one_node():
     cluster = played(in_training((faults.drain_now, "node0", STAYS)), size=1, spares=1, job=quick_job(), length=20)
     assert members(cluster) == ["node0", "spare0"]
     assert not cluster.promises.attempts[0].saves
+
+
+def test_a_command_finds_an_attempt_that_is_only_on_a_spare_which_it_has_not_heard():
+    def script(cluster):
+        in_training((faults.drain_now, "node0", LEAVES), (faults.cut_ssh, "spare0", 15))(cluster)
+        cluster.promises.has_user_stepped_in = True
+        Command(cluster.laptops["owner"], "down", type_down_after_checkpoint)
+
+    cluster = played(script, size=1, spares=1, job=quick_job(), length=100, is_watched=False)
+    assert members(cluster) == ["node0", "spare0"]
+    assert result_of(cluster, "down").attempt == 2
 
 
 def test_a_drain_outlives_its_terminal_and_the_coordinator():

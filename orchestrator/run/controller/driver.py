@@ -254,9 +254,19 @@ class Controller:
                 self._say(message)
             self.follow(later[0], is_new=True)
         elif self.machine.standing.is_live:
+            self._connect_to_stand_ins()
             time.sleep(0.05)
         else:
             self.machine.give_up_on_next()
+
+    def _connect_to_stand_ins(self) -> None:
+        """Reach the spares that were taken in before this controller heard of them. Only they may have the attempt."""
+        for replacement in self.machine.standing.replacements:
+            if replacement.spare not in self._mirrors:
+                mirror = self._new_mirror(replacement.spare, session=None)
+                self._mirrors[replacement.spare] = mirror
+                mirror.follow(self.attempt, last=None)
+                mirror.tell(Tell(replacement.spare))
 
     def _complete_plan(self) -> None:
         """Ask for the parts of the plan that are missing, as an attempt is recorded once any node has begun it."""
