@@ -19,6 +19,7 @@ from itertools import islice
 from pathlib import Path
 
 from orchestrator.errors import InputError
+from orchestrator.failures import collected
 from orchestrator.failures.model import Log, NodeEvidence
 from orchestrator.text import decode, encoding_of, printable
 
@@ -60,7 +61,10 @@ _MOST_HOSTS = 4096
 
 def evidence_from_files(paths: Iterable[str | os.PathLike[str]]) -> list[NodeEvidence]:
     """Return the evidence in these files and folders. A log's lines are read only when they are explained."""
-    files = [file for path in paths for file in _files(Path(path))]
+    places = [Path(path) for path in paths]
+    if len(places) == 1 and collected.is_collection(places[0]):
+        return collected.with_outcomes(evidence_from_files([places[0] / "nodes"]), folder=places[0])
+    files = [file for place in places for file in _files(place)]
     stderr_of = _pairs(files)
     stderr_files = set(stderr_of.values())
     files = [file for file in files if file not in stderr_files]

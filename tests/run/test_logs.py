@@ -129,3 +129,14 @@ def test_memory_does_not_grow_with_a_line(local):
     local.inventory(job={"command": "yes é | tr -d '\\n' | head -c 230000000; false"}, nodes=["n"])
     for command in (["up"], ["logs", "--json", "--tail", "9"]):
         assert int(local.run([PYTHON, "-c", peak, local.executable, *command]).expect().stdout) < 210_000
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [("echo step 1/9 loss 1; kill -9 $$", "SIGKILL"), ("python3 -c 'import nosuch'; true", "no failure")],
+)
+def test_why_reads_a_collected_folder_with_its_exit_codes(local, command, expected):
+    local.orch("up", local.inventory(job={"command": command}, nodes=["n"]))
+    local.orch("logs", "--out", "saved").expect()
+    verdict = local.orch("why", "saved").expect().stdout
+    assert expected in verdict and "merged" not in verdict
