@@ -96,3 +96,21 @@ def test_a_nan_that_is_far_from_the_end_of_a_flood_is_seen():
     lines = [*steps("step {} loss 1.5", 1, 900), *steps("step {} loss NaN", 901, 905)]
     loss = read([*lines, *["eval loss 2.0"] * 200])
     assert (loss.finite_step, loss.divergence.step) == (900, 901)
+
+
+@pytest.mark.parametrize(
+    "rest", [steps("step {} loss nan", 306, 1500), steps("step {} loss 1.5", 306, 1500), ["across"] * 1500]
+)
+def test_the_first_nan_of_a_burst_is_named_whatever_follows(rest):
+    loss = read([*steps("step {} loss 1.5", 1, 300), *steps("step {} loss nan", 301, 305), *rest])
+    assert loss.divergence.step == 301
+
+
+@pytest.mark.parametrize("other", ["eval batch loss 0.5", "a sample's loss is high", f"loss {'x' * 1000}"])
+def test_single_nans_do_not_add_up_though_a_flood_hides_the_steps_between(other):
+    watch = LossWatch()
+    for step in range(1, 20):
+        for line in [f"step {step} loss {'nan' if step % 2 else 1.5}", *[other] * 600]:
+            watch.add(100 + step, 1, f"{other}\n{line}\n".encode())
+        loss = watch.review()
+    assert not loss or not loss.divergence
