@@ -41,6 +41,14 @@ def test_what_a_handler_of_term_starts_gets_no_term(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
+@pytest.mark.parametrize("command", ["bash train.sh | tee log", "timeout 100 bash train.sh; true"])
+def test_a_program_that_follows_its_command_gets_no_term_that_would_spoil_the_save(tmp_path, command):
+    handler = "sleep 0.6 && echo saving && touch saved; exit"
+    (tmp_path / "train.sh").write_text(f"trap '{handler}' TERM; touch ready; while :; do sleep 0.1; done")
+    stop_slowly(command, tmp_path)
+    assert (tmp_path / "saved").exists()
+
+
 def test_a_child_that_starts_just_before_term_gets_it_too(tmp_path):
     stop_slowly("trap 'wait; touch ended; exit' TERM; touch ready; while :; do sleep 100 & sleep 0.02; done", tmp_path)
     assert (tmp_path / "ended").exists()

@@ -239,6 +239,11 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def name_of(pid: int) -> str:
+    """Returns the name of a process's program, or nothing if the process is gone."""
+    return os.fsdecode(read(pid, "comm")).rstrip("\n")
+
+
 def stat_fields(pid: int) -> list[bytes]:
     """Returns the fields of /proc/PID/stat after the program's name, which may hold spaces and brackets."""
     return read(pid, "stat").rpartition(b")")[2].split()

@@ -183,7 +183,7 @@ class JobProcesses:
     def _terminate(self, pids: list[int]) -> None:
         fresh = [pid for pid in pids if pid not in self._terminated]
         self._terminated.update(fresh)
-        processes.send(fresh, SIGTERM)
+        processes.send([pid for pid in fresh if processes.name_of(pid) not in savers.FOLLOWERS], SIGTERM)
         # A suspended process cannot handle TERM. Children go on first, so that no parent finds its child suspended.
         processes.send(reversed(pids), SIGCONT)
 

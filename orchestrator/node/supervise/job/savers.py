@@ -12,6 +12,9 @@ from ...runtime.processes import ProcessInfo
 
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "ash")
 _WRAPPERS = ("timeout", "uv", "sudo")  # they handle TERM only to pass it on, and `timeout` does so to its whole group
+# These end by themselves when their command has. On TERM, `tee` would break the command's pipe, and `timeout` would
+# repeat the signal to all that a handler has started.
+FOLLOWERS = ("tee", "timeout")
 _TORCHRUN = "pt_elastic"  # the name that it gives itself
 _DATA_LOADER = "pt_data_worker"  # PyTorch gives its workers this name, and a handler that only ends them
 
@@ -35,7 +38,7 @@ def find(processes: Iterable[ProcessInfo], ranks: Collection[int]) -> Savers:
     else:
         savers = [saver for start in tree.launched() or tree.roots for saver in tree.savers_from(start)]
 
-    pids = {each.pid for each in savers}
+    pids = {each.pid for each in savers if each.name not in FOLLOWERS}
     shells = {above.pid for each in savers for above in tree.ancestors(each) if above.name in _SHELLS}
     return Savers(pids=sorted(pids), shells=sorted(shells - pids))
 
