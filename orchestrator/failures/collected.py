@@ -27,7 +27,7 @@ def with_outcomes(nodes: list[NodeEvidence], folder: Path) -> list[NodeEvidence]
 
 
 def _outcomes(folder: Path) -> dict[str, tuple[str, int | None]]:
-    outcomes = {}
+    outcomes: dict[str, tuple[str, int | None]] = {}
     with suppress(OSError, ValueError, KeyError, TypeError):  # the logs alone will do
         status = json.loads((folder / "status.json").read_bytes())
         # The status is of the last attempt. After `--attempt`, the logs may be of another.

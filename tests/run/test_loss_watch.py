@@ -110,7 +110,7 @@ def test_the_first_nan_of_a_burst_is_named_whatever_follows(rest):
 def test_single_nans_do_not_add_up_though_a_flood_hides_the_steps_between(other):
     watch = LossWatch()
     for step in range(1, 20):
-        for line in [f"step {step} loss {'nan' if step % 2 else 1.5}", *[other] * 600]:
-            watch.add(100 + step, 1, f"{other}\n{line}\n".encode())
-        loss = watch.review()
-    assert not loss or not loss.divergence
+        lines = [f"step {step} loss nan"] if step % 2 else [*[other] * 100, f"step {step} loss 1.5", *[other] * 600]
+        for line in lines:
+            watch.add(100 + step, 1, f"{line}\n".encode())
+        assert not watch.review().divergence

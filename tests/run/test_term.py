@@ -41,11 +41,19 @@ def test_what_a_handler_of_term_starts_gets_no_term(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
-@pytest.mark.parametrize("command", ["bash train.sh | tee log", "timeout 100 bash train.sh; true"])
-def test_a_program_that_follows_its_command_gets_no_term_that_would_spoil_the_save(tmp_path, command):
-    handler = "sleep 0.6 && echo saving && touch saved; exit"
-    (tmp_path / "train.sh").write_text(f"trap '{handler}' TERM; touch ready; while :; do sleep 0.1; done")
-    stop_slowly(command, tmp_path)
+TRAINING = "trap 'sleep 0.6 && echo saving && touch saved; exit' TERM; touch ready; while :; do sleep 0.1; done"
+
+
+def test_tee_stays_while_its_command_saves(tmp_path):
+    (tmp_path / "train.sh").write_text(TRAINING)
+    stop_slowly("bash train.sh | tee log", tmp_path)
+    assert (tmp_path / "saved").exists()
+
+
+def test_timeout_does_not_repeat_the_signal(tmp_path):
+    (tmp_path / "train.sh").write_text(TRAINING)
+    stop_slowly("timeout --verbose 100 bash train.sh 2>errors; true", tmp_path)
+    assert "sending signal" not in (tmp_path / "errors").read_text()
     assert (tmp_path / "saved").exists()
 
 
