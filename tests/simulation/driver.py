@@ -220,6 +220,7 @@ class Driver(Process):
 
     def _end_check(self, action: Check) -> None:
         if self.machine.hung_drivers:
+            self.after(1.0, self._end_check, action)
             return
         problem = "has lost a GPU" if self.machine.hardware_faults else ""
         self.feed(Fitness(check=action.check, problem=problem, master_port=29500))

@@ -26,7 +26,7 @@ class Node(Machine):
         self.is_dead = False  # it never comes back
         self.boots = 1
         self.hardware_faults = 0  # while there are any, it fails its check
-        self.hung_drivers = 0  # while there are any, its check never ends
+        self.hung_drivers = 0  # while there are any, its check does not end
         # For each node, the last moment at which it is known here, through any chain of messages, to have been alive.
         self.news: dict[str, float] = {}
 

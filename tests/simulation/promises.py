@@ -215,7 +215,7 @@ class Promises:
 
     def _check_hang_timeout(self, job: Job, rules: Rules) -> None:
         attempt = job.attempt
-        if rules.hang_timeout is None or attempt.cause or self._was_any_lost(attempt):
+        if rules.hang_timeout is None or attempt.cause or attempt.has_succeeded or self._was_any_lost(attempt):
             return
         signs_of_life = [self.disturbed_until + 10, attempt.all_started_at]
         signs_of_life += [each.last_output for each in attempt.jobs.values()]
