@@ -19,6 +19,7 @@ from .hashing import RunningHash
 from .trees import FOLDER, split
 
 _FICLONE = 0x40049409  # linux/fs.h: gives a file the blocks of another, until either is written
+_WRITE_BYTES = 1 << 17  # in a virtual machine, larger writes have cost the kernel much more time for each byte
 
 
 class Damaged(Refusal):
@@ -221,7 +222,7 @@ class Writer:
         draft.hash.update(data)
         draft.size += len(data)
         while data:
-            data = data[os.write(draft.descriptor, data) :]
+            data = data[os.write(draft.descriptor, data[:_WRITE_BYTES]) :]
         if digest and digest != draft.hash.hexdigest():
             self._discard()
             raise Damaged(f"{entry.path} arrived damaged, or changed while it was sent")
