@@ -188,7 +188,7 @@ def _hook_thread(pid: int) -> int:
     """Returns the id of the hook's thread, or 0 if there is none."""
     with suppress(OSError):
         for thread in map(int, os.listdir(f"/proc/{pid}/task")):
-            if processes.read(thread, "comm") == b"orch-watch\n":
+            if processes.name_of(thread) == "orch-watch":
                 return thread
     return 0
 
